@@ -1,0 +1,1 @@
+"""A PyTorch compiler and an emulated Graphcore IPU."""

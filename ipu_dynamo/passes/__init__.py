@@ -1,0 +1,1 @@
+"""Graph passes: FX in, FX out."""

@@ -1,0 +1,58 @@
+"""Turn code that mutates its inputs into a pure graph and a table of writes."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+
+from ipu_dynamo.errors import CompileError
+from ipu_dynamo.passes.provenance import record_provenance, user_source
+from ipu_dynamo.plan import Compute
+from ipu_dynamo.torch_internals import (
+    FakeTensorMode,
+    FunctionalTensor,
+    FunctionalTensorMode,
+    OpOverload,
+    latest_value,
+    reporting_compilation,
+    schema,
+)
+
+aten = torch.ops.aten
+
+Function = Callable[[dict[str, Tensor]], Mapping[str, Tensor] | None]
+
+
+def functionalize(function: Function, variables: Mapping[str, Tensor], table: Mapping[OpOverload, Callable]) -> Compute:
+    """Trace `function` once. Its results, and the variables that it changed in place, become the write table."""
+    names = tuple(variables)
+    written: list[str] = []
+
+    def pure(inputs: list[Tensor]) -> list[Tensor]:
+        record_provenance(get_proxy_mode().tracer.graph)  # type: ignore[union-attr]
+        with FunctionalTensorMode(), reporting_compilation():
+            live = [FunctionalTensor.to_functional(tensor) for tensor in inputs]
+            results = function(dict(zip(names, live))) or {}
+            after = [latest_value(tensor) for tensor in live]
+            writes = {name: now for name, now, before in zip(names, after, inputs) if now is not before}
+            writes |= {name: latest_value(tensor) for name, tensor in results.items()}
+        written.extend(writes)
+        return list(writes.values())
+
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False), torch.enable_grad():
+        inputs = [torch.empty(v.shape, dtype=v.dtype, requires_grad=v.requires_grad) for v in variables.values()]
+        module = make_fx(lambda *inputs: pure(list(inputs)), table)(*inputs)
+    del module.graph.create_node
+    _refuse_mutation(module.graph)
+    return Compute(module, names, tuple(written))
+
+
+def _refuse_mutation(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if isinstance(node.target, OpOverload) and schema(node.target).is_mutable:
+            raise CompileError(
+                f"{node.target} writes to a tensor that is neither an argument, a parameter nor a buffer.\n"
+                f"  {user_source(node)}\n"
+                "Register the tensor as a buffer, or pass it in."
+            )

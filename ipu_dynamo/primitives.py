@@ -1,0 +1,60 @@
+"""The few operators that the device adds to ATen. Called outside a capture, they act as on a single replica."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+__all__ = ["all_gather", "all_reduce", "check", "opaque", "replica_index", "seeded_uniform"]
+
+_library = torch.library.Library("ipu_dynamo", "FRAGMENT")
+_library.define("opaque(Tensor x) -> Tensor")
+_library.define("replica_index(Tensor like) -> Tensor")
+_library.define("all_reduce(Tensor x, str reduction, int[] members, int group_size) -> Tensor")
+_library.define("all_gather(Tensor x, int[] members, int group_size) -> Tensor")
+_library.define("seeded_uniform(Tensor seed, int[] shape) -> Tensor")
+ops = torch.ops.ipu_dynamo
+
+Groups = Sequence[Sequence[int]]
+
+
+def opaque(x: Tensor) -> Tensor:
+    """`x`, as a value that the compiler takes for a new one: what is recomputed from it is really recomputed."""
+    return ops.opaque(x)
+
+
+def replica_index() -> Tensor:
+    """The running replica's number, as a 0-d int64 tensor."""
+    return ops.replica_index(torch.zeros(()))
+
+
+def all_reduce(x: Tensor, groups: Groups, reduction: str = "sum") -> Tensor:
+    """The "sum", "prod", "max" or "min" of `x` over this replica's group. Groups are equal and cover all replicas."""
+    return ops.all_reduce(x, reduction, [member for group in groups for member in group], len(groups[0]))
+
+
+def all_gather(x: Tensor, groups: Groups) -> Tensor:
+    """The `x` of every replica in this replica's group, stacked on a new first dimension."""
+    return ops.all_gather(x, [member for group in groups for member in group], len(groups[0]))
+
+
+def seeded_uniform(seed: Tensor, shape: Sequence[int]) -> Tensor:
+    """float32 values in [0, 1) that depend on nothing but the 0-d int64 `seed`. It runs on the device only."""
+    return ops.seeded_uniform(seed, list(shape))
+
+
+def check(condition: Tensor, message: str) -> None:
+    """Make the run raise `DeviceError(message)` unless every element of `condition` is true."""
+    torch.ops.aten._assert_async.msg(condition.all(), message)
+
+
+_ON_ONE_REPLICA = {
+    "opaque": lambda x: x.clone(),
+    "replica_index": lambda like: like.new_zeros((), dtype=torch.int64),
+    "all_reduce": lambda x, reduction, members, group_size: x.clone(),
+    "all_gather": lambda x, members, group_size: x.expand(group_size, *x.shape).clone(),
+}
+for _name, _function in _ON_ONE_REPLICA.items():
+    _library.impl(_name, _function, "CompositeExplicitAutograd")
+torch.library.register_fake(ops.seeded_uniform.default, lambda seed, shape: seed.new_empty(shape, dtype=torch.float32))
+torch.library.register_autograd(ops.opaque.default, lambda context, gradient: gradient)
