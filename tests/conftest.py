@@ -1,0 +1,21 @@
+"""Every test starts from the same seeds and an empty Dynamo cache, so it passes or fails alone as it does in a crowd."""
+
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.oracle")
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    yield
+    # Importing Dynamo takes seconds, which tests of a single kernel need not pay.
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
