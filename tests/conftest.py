@@ -1,5 +1,6 @@
 """Every test starts from the same seeds and an empty Dynamo cache, so it passes or fails alone as it does in a crowd."""
 
+import os
 import random
 import sys
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Otherwise onnxruntime reports usage over the network.
 pytest.register_assert_rewrite("tests.oracle")
 
 

@@ -1,0 +1,98 @@
+"""Time ipu_dynamo beside eager PyTorch, Inductor, onnxruntime and OpenVINO: float32, same threads, outputs checked.
+
+Ours are "executor" (inferenceModel or trainingModel) and "compile" (torch.compile, with live weights).
+A ratio above 1 means that we are faster.
+"""
+
+import argparse
+import dataclasses
+import json
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scripts.benchmarks import CACHE, compile_time, costs, machine, tables
+from scripts.benchmarks.runners import OURS, RUNNERS
+from scripts.benchmarks.speed import race
+from scripts.benchmarks.workloads import INFERENCE, KERNELS, TRAINING, WORKLOADS
+
+RACES = {"inference": INFERENCE, "training": TRAINING, "kernels": KERNELS}
+SECTIONS = [*RACES, "overhead", "memory", "half", "first-call", "scaling"]
+# The sections that compile everything afresh take only a few workloads, unless others are named.
+HALF = ["mlp-1", "mlp-64", "minilm-1x16"]
+FIRST_CALL = ["mlp-64", "minilm-1x16", "train-mlp"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    for flag, choices in [("--sections", SECTIONS), ("--workloads", WORKLOADS), ("--runners", RUNNERS)]:
+        parser.add_argument(flag, nargs="+", choices=choices, metavar="NAME", help=f"among {', '.join(choices)}")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--rounds", type=int, default=7, help="turns for each contestant; the median counts")
+    parser.add_argument("--json", type=Path, default=CACHE / "results.json", help="default: %(default)s")
+    return parser.parse_args()
+
+
+def run_section(section: str, arguments: argparse.Namespace, host: machine.Machine) -> tuple[Any, str]:
+    """A section's figures, and their table."""
+
+    def chosen(eligible: Iterable[str], default: Iterable[str] = ()) -> Iterable[str]:
+        for name in arguments.workloads or default or eligible:
+            if name in eligible:
+                print(time.strftime("%H:%M:%S"), section, name, file=sys.stderr, flush=True)
+                yield name
+
+    runners, rounds = arguments.runners or list(RUNNERS), arguments.rounds
+    if section in RACES:
+        if section == "kernels" and not arguments.runners:
+            runners = ["executor", "eager"]
+        races = {name: race(WORKLOADS[name], runners, rounds) for name in chosen(RACES[section])}
+        return races, tables.speeds(races, host)
+    if section == "overhead":
+        seconds = costs.call_overhead(rounds)
+        return seconds, f"{seconds * 1e6:.1f} microseconds per call"
+    if section == "memory":
+        peaks = {name: costs.training_memory(TRAINING[name]) for name in chosen(TRAINING)}
+        return peaks, tables.grid("Peak MB", peaks, 1e6)
+    if section == "half":
+        times = {name: costs.precisions(WORKLOADS[name], rounds) for name in chosen(INFERENCE | KERNELS, HALF)}
+        return times, tables.grid("ms per call", times, 1e-3)
+    if section == "first-call":
+        times = compile_time.first_calls(list(chosen(WORKLOADS, FIRST_CALL)), runners)
+        return times, tables.grid("Seconds", times)
+    growth = compile_time.scaling()
+    return growth, tables.grid("Compiling", growth)
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    torch.set_num_threads(arguments.threads)
+    host = machine.measure()
+    print(
+        f"{host.cpu}, {host.threads} threads, {host.vector_bits}-bit vectors, torch {torch.__version__}. Measured limits: "
+        f"{host.flops_per_second / 1e9:.0f} GFLOP/s, {host.bytes_per_second / 1e9:.1f} GB/s."
+    )
+    results: dict[str, Any] = {"version": 1, "torch": torch.__version__, "machine": host}
+    for section in arguments.sections or (RACES if arguments.workloads else SECTIONS):
+        figures, text = run_section(section, arguments, host)
+        if figures:
+            results[section] = figures
+            print(f"\n## {section}\n\n{text}", flush=True)
+            _save(results, arguments.json)
+    print(f"\n## targets\n\n{tables.targets(results, host)}")
+    return any(r.failures.keys() & OURS for section in RACES for r in results.get(section, {}).values())
+
+
+def _save(results: dict[str, Any], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(path.name + ".part")
+    draft.write_text(json.dumps(results, indent=1, default=dataclasses.asdict))
+    draft.replace(path)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

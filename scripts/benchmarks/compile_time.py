@@ -1,0 +1,92 @@
+"""What a first call costs. Each contestant gets a new process and empty caches, and pays its start-up beforehand."""
+
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from scripts.benchmarks.models import Gpt, Mlp, WithLoss
+from scripts.benchmarks.runners import OURS, RUNNERS
+from scripts.benchmarks.timing import seconds_for
+from scripts.benchmarks.workloads import ADAMW, WORKLOADS, Workload
+
+# A model that shares no kernel with any workload, to import each compiler and let Inductor build its headers.
+START_UP = Workload(
+    "start-up",
+    lambda: WithLoss(Mlp(3, 5, 2)),
+    lambda: (torch.randn(7, 3), torch.randint(2, (7,))),
+    ADAMW,
+)
+
+
+def first_calls(workloads: Sequence[str], names: Collection[str]) -> dict[str, dict[str, Any]]:
+    """Seconds by contestant and workload. A second process, "warm", finds the executor's kernels on disk."""
+    results: dict[str, dict[str, Any]] = {}
+    for name in [name for name in names if name in OURS or name == "inductor"]:
+        with tempfile.TemporaryDirectory() as cache:
+            results[name] = _in_new_process(cache, _first_calls, name, workloads)
+            if name == "executor":
+                before = set(Path(cache).rglob("*"))
+                results["warm"] = _in_new_process(cache, _first_calls, name, workloads)
+                results["warm"]["new cache entries"] = len(set(Path(cache).rglob("*")) - before)
+    return results
+
+
+def scaling() -> dict[str, dict[str, float]]:
+    """A training step's compile time and memory, at ten times the depth and at a thousand device iterations."""
+    results = {}
+    for layers, iterations in [(2, 1), (20, 1), (2, 1000)]:
+        with tempfile.TemporaryDirectory() as cache:
+            results[f"{layers} layers, {iterations} iterations"] = _in_new_process(cache, _compile, layers, iterations)
+    return results
+
+
+def _in_new_process(cache: str, function: Callable[..., Any], *args: Any) -> Any:
+    settings = {
+        "XDG_CACHE_HOME": cache,
+        "TORCHINDUCTOR_CACHE_DIR": cache,
+        "OMP_NUM_THREADS": str(torch.get_num_threads()),
+    }
+    with mock.patch.dict(os.environ, settings), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def _first_calls(name: str, workloads: Sequence[str]) -> dict[str, float]:
+    _first_call(name, START_UP)
+    return {workload: _first_call(name, WORKLOADS[workload]) for workload in workloads}
+
+
+def _first_call(name: str, workload: Workload) -> float:
+    torch.compiler.reset()
+    model, inputs = workload.build()
+    with torch.set_grad_enabled(workload.optimizer is not None):
+        return seconds_for(lambda: RUNNERS[name](workload, model, inputs)())
+
+
+def _compile(layers: int, iterations: int) -> dict[str, float]:
+    import poptorch
+
+    _first_call("executor", START_UP)
+    model: nn.Module = WithLoss(Gpt(layers, width=32, words=64, length=16))
+    ids = torch.randint(64, (2 * iterations, 16))
+    executor = poptorch.trainingModel(model, poptorch.Options().deviceIterations(iterations), ADAMW(model.parameters()))
+    before = _peak_resident_bytes()
+    seconds = seconds_for(lambda: executor.compile(ids, ids))
+    return {"seconds": seconds, "MB": (_peak_resident_bytes() - before) / 1e6}
+
+
+def _peak_resident_bytes() -> int:
+    # `ru_maxrss` survives exec on Linux, where it would report the parent's peak.
+    status = Path("/proc/self/status")
+    if sys.platform == "linux":
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,93 @@
+"""Steady-state speed: all contestants on one workload, with their results checked against eager's."""
+
+import copy
+import math
+import traceback
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import ipu_dynamo
+from scripts.benchmarks.runners import INFERENCE_ONLY, OURS, RUNNERS, Call, Inputs
+from scripts.benchmarks.timing import interleave
+from scripts.benchmarks.workloads import Workload
+
+# The largest difference from eager, as a share of the largest value. It allows for rounding through fifty layers.
+TOLERANCE = 1e-3
+# The loss of a later step depends on the earlier gradients and updates, so checking it checks them.
+CHECKED_STEPS = 3
+
+
+@dataclass
+class Race:
+    """One workload's results. A contestant that failed, or gave a wrong result, has no time."""
+
+    flops: int
+    least_bytes: int
+    seconds: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    host_ops: dict[str, list[str]] = field(default_factory=dict)
+
+
+def race(workload: Workload, names: Collection[str], rounds: int) -> Race:
+    torch.compiler.reset()
+    model, inputs = workload.build()
+    training = workload.optimizer is not None
+
+    def start(name: str) -> tuple[Call, list[Tensor]]:
+        call = RUNNERS[name](workload, copy.deepcopy(model) if training else model, inputs)
+        return call, [tensor for _ in range(CHECKED_STEPS if training else 1) for tensor in _tensors(call())]
+
+    with torch.set_grad_enabled(training):
+        eager, expected = start("eager")
+        result = Race(_flops(eager), _least_bytes(model, [*inputs, *expected]))
+        calls = {}
+        for name in names:
+            if training and name in INFERENCE_ONLY:
+                continue
+            try:
+                with ipu_dynamo.profile() as profile:
+                    call, actual = (eager, expected) if name == "eager" else start(name)
+            except Exception as error:  # One contestant's failure is reported, and the others still run.
+                traceback.print_exc()
+                result.failures[name] = type(error).__name__
+                continue
+            if name in OURS and profile.host_ops:
+                result.host_ops[name] = sorted(map(str, profile.host_ops))
+            result.errors[name] = _relative_error(actual, expected)
+            if result.errors[name] <= TOLERANCE:
+                calls[name] = call
+            else:
+                result.failures[name] = f"wrong by {result.errors[name]:.1e}"
+        result.seconds = interleave(calls, rounds)
+    return result
+
+
+def _tensors(output: Any) -> list[Tensor]:
+    return [torch.as_tensor(x).clone() for x in (output if isinstance(output, tuple | list) else [output])]
+
+
+def _relative_error(actual: list[Tensor], expected: list[Tensor]) -> float:
+    if [x.shape for x in actual] != [x.shape for x in expected]:
+        return math.inf
+    errors = torch.stack([(ours - theirs).abs().max() / theirs.abs().max() for ours, theirs in zip(actual, expected)])
+    return errors.max().item()
+
+
+def _flops(call: Call) -> int:
+    """The operations of the plain algorithms for matmuls, convolutions and attention. Winograd does fewer."""
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        call()
+    return counter.get_total_flops()
+
+
+def _least_bytes(model: nn.Module, arguments_and_results: Inputs | list[Tensor]) -> int:
+    """Each weight, input and output once. An embedding table counts only if another layer shares it."""
+    layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
+    weights = {weight for layer in layers for weight in layer.parameters(recurse=False)}
+    return sum(tensor.nbytes for tensor in [*weights, *arguments_and_results])

@@ -1,0 +1,114 @@
+"""The results as Markdown tables, and the targets that they are held against."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from statistics import geometric_mean
+from typing import Any
+
+from scripts.benchmarks.machine import Machine
+from scripts.benchmarks.runners import OURS, PEERS, RUNNERS
+from scripts.benchmarks.speed import Race
+
+Races = Mapping[str, Race]
+Row = Sequence[object]
+
+
+def table(header: Row, rows: Iterable[Row]) -> str:
+    lines = [[str(cell) for cell in row] for row in [header, *rows]]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(cell.ljust(n) for cell, n in zip(line, widths)) + " |" for line in lines)
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def grid(corner: str, rows: Mapping[str, Mapping[str, float]], unit: float = 1) -> str:
+    """A table of nested figures, as multiples of `unit`."""
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    cells = [[name, *(figure(row[c] / unit) if c in row else "-" for c in columns)] for name, row in rows.items()]
+    return table([corner, *columns], cells)
+
+
+def speeds(races: Races, machine: Machine) -> str:
+    names = [name for name in RUNNERS if any(name in r.seconds or name in r.failures for r in races.values())]
+    against_best, against_inductor = ratios(races, "executor", PEERS), ratios(races, "compile", ["inductor"])
+    rows = []
+    for workload, race in races.items():
+        times = [figure(race.seconds[n] * 1e3) if n in race.seconds else race.failures.get(n, "-") for n in names]
+        limits = ["-", "-"]
+        if ours := race.seconds.get("executor"):
+            shares = race.flops / machine.flops_per_second, race.least_bytes / machine.bytes_per_second
+            limits = [f"{share / ours:.0%}" for share in shares]
+        rows.append([workload, *times, _won(against_best.get(workload)), _won(against_inductor.get(workload)), *limits])
+    header = ["ms per call", *names, "executor / best peer", "compile / inductor", "of FMA peak", "of bandwidth"]
+    notes = [f"\n{w}, {n}: left to the host: {ops}" for w, race in races.items() for n, ops in race.host_ops.items()]
+    return table(header, rows) + "".join(notes)
+
+
+def ratios(races: Races, ours: str, peers: Collection[str]) -> dict[str, float]:
+    """How many times faster we are than the fastest of `peers`, on each workload that both ran."""
+    return {
+        workload: min(race.seconds[peer] for peer in race.seconds if peer in peers) / race.seconds[ours]
+        for workload, race in races.items()
+        if ours in race.seconds and race.seconds.keys() & set(peers)
+    }
+
+
+def targets(results: Mapping[str, Any], machine: Machine) -> str:
+    inference, training, kernels = (results.get(section, {}) for section in ("inference", "training", "kernels"))
+    amd = machine.is_avx512_amd
+    peak_shares = {
+        name: race.flops / race.seconds["executor"] / machine.flops_per_second
+        for name, race in kernels.items()
+        if "executor" in race.seconds
+    }
+    first_calls = results.get("first-call", {})
+    inductor = first_calls.get("inductor", {})
+    sooner = {ours: {w: t / first_calls[ours][w] for w, t in inductor.items()} for ours in OURS if ours in first_calls}
+    memory = {name: peak["executor"] / peak["eager"] for name, peak in results.get("memory", {}).items()}
+    half = {
+        f"{name} {dtype}": seconds["float32"] / seconds[dtype]
+        for name, seconds in results.get("half", {}).items()
+        for dtype in ("float16", "bfloat16")
+    }
+    overhead = {"call": results["overhead"] * 1e6} if "overhead" in results else {}
+    rows = [
+        _at_least("inferenceModel / fastest peer", ratios(inference, "executor", PEERS), 1.3, floor=0.95),
+        _at_least("torch.compile / Inductor", ratios(inference, "compile", ["inductor"]), 2.0 if amd else 1.4, floor=1),
+        _at_least("trainingModel / faster peer", ratios(training, "executor", PEERS), 2.0 if amd else 1.5),
+        _at_least("inferenceModel / Inductor", ratios(inference, "executor", ["inductor"]), 1.3),
+        _at_least("trainingModel / Inductor", ratios(training, "executor", ["inductor"]), 1.3),
+        _at_least("torch.compile / Inductor, training", ratios(training, "compile", ["inductor"]), 1.3),
+        _at_least("Large kernels / FMA peak", peak_shares, 0.9),
+        _at_least("First call, executor / Inductor", sooner.get("executor", {}), 4),
+        _at_least("First call, torch.compile / Inductor", sooner.get("compile", {}), 4),
+        _at_least("Half precision / float32", half, 1, floor=1),
+        _at_most("Training memory, as a share of eager's", memory, 0.7),
+        _at_most("Call overhead, microseconds", overhead, 10),
+    ]
+    return table(["Target", "Cases", "Geometric mean", "Worst", "Goal", "Met"], filter(None, rows))
+
+
+def _at_least(title: str, values: Mapping[str, float], goal: float, floor: float = 0) -> Row:
+    if not values:
+        return []
+    met = geometric_mean(values.values()) >= goal and min(values.values()) >= floor
+    return _target(title, values, min(values, key=values.get), f"{goal}, none under {floor}" if floor else goal, met)
+
+
+def _at_most(title: str, values: Mapping[str, float], goal: float) -> Row:
+    if not values:
+        return []
+    return _target(title, values, max(values, key=values.get), f"{goal} or less", geometric_mean(values.values()) <= goal)
+
+
+def _target(title: str, values: Mapping[str, float], worst: str, goal: object, met: bool) -> Row:
+    mean = geometric_mean(values.values())
+    return [title, len(values), f"{mean:.2f}", f"{values[worst]:.2f} ({worst})", goal, "yes" if met else "no"]
+
+
+def _won(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}" + (" lost" if ratio < 1 else "")

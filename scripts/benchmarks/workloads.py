@@ -1,0 +1,103 @@
+"""What is measured. `model, inputs = INFERENCE["resnet50"].build()` gives the same weights and data every time."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn, randint, randn
+
+from scripts.benchmarks import models
+from scripts.benchmarks.models import FirstOutput, Mlp, WithLoss
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    model: Callable[[], nn.Module]
+    inputs: Callable[[], tuple[Tensor, ...]]
+    # A workload with an optimizer is a training step, and its model returns the loss.
+    optimizer: Callable[..., torch.optim.Optimizer] | None = None
+
+    def build(self) -> tuple[nn.Module, tuple[Tensor, ...]]:
+        torch.manual_seed(0)
+        return self.model().train(self.optimizer is not None), self.inputs()
+
+
+def _sentences(batch: int, length: int) -> tuple[Tensor, Tensor]:
+    """Token ids and their mask. Every sentence but the first is padded."""
+    lengths = torch.linspace(length, length // 2, batch).long()
+    return randint(30522, (batch, length)), (torch.arange(length) < lengths[:, None]).long()
+
+
+def _by_name(workloads: Iterable[Workload]) -> dict[str, Workload]:
+    return {workload.name: workload for workload in workloads}
+
+
+def _matmul(rows: int, depth: int, columns: int) -> Workload:
+    return Workload(f"matmul-{rows}x{depth}x{columns}", lambda: Mlp(depth, columns), lambda: (randn(rows, depth),))
+
+
+def _convolution(batch: int, channels: int, size: int) -> Workload:
+    return Workload(
+        f"conv3x3-{batch}x{channels}x{size}x{size}",
+        lambda: nn.Conv2d(channels, channels, 3, padding=1),
+        lambda: (randn(batch, channels, size, size),),
+    )
+
+
+MOMENTUM_SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
+ADAMW = partial(torch.optim.AdamW, lr=1e-4)
+_mlp = partial(Mlp, 784, 512, 512, 10)
+
+INFERENCE = _by_name(
+    [
+        Workload("tiny-mlp", lambda: Mlp(16, 32, 4), lambda: (randn(1, 16),)),
+        Workload("mlp-1", _mlp, lambda: (randn(1, 784),)),
+        Workload("mlp-64", _mlp, lambda: (randn(64, 784),)),
+        Workload("chain", models.Chain, lambda: (randn(1024, 1024), randn(1024, 1024))),
+        Workload("minilm-1x16", models.minilm, lambda: _sentences(1, 16)),
+        Workload("minilm-8x128", models.minilm, lambda: _sentences(8, 128)),
+        Workload(
+            "distilgpt2-1x64", lambda: FirstOutput(models.distilgpt2(), "input_ids"), lambda: (randint(50257, (1, 64)),)
+        ),
+        Workload(
+            "distilgpt2-token",
+            lambda: models.NextToken(models.distilgpt2()),
+            lambda: (randint(50257, (1, 1)), randn(6, 1, 12, 64, 64), randn(6, 1, 12, 64, 64)),
+        ),
+        Workload("resnet50", models.resnet50, lambda: (randn(1, 3, 224, 224),)),
+        Workload("mobilenet-v2", models.mobilenet_v2, lambda: (randn(1, 3, 224, 224),)),
+    ]
+)
+
+TRAINING = _by_name(
+    [
+        Workload("train-mlp", lambda: WithLoss(_mlp()), lambda: (randn(64, 784), randint(10, (64,))), MOMENTUM_SGD),
+        Workload(
+            "train-resnet18",
+            lambda: WithLoss(models.resnet18(classes=10)),
+            lambda: (randn(32, 3, 32, 32), randint(10, (32,))),
+            MOMENTUM_SGD,
+        ),
+        Workload(
+            "train-gpt",
+            lambda: WithLoss(models.Gpt(layers=4)),
+            lambda: (randint(1024, (8, 128)), randint(1024, (8, 128))),
+            ADAMW,
+        ),
+        Workload(
+            "train-minilm",
+            lambda: WithLoss(models.minilm(classes=2)),
+            lambda: (*_sentences(8, 64), randint(2, (8,))),
+            ADAMW,
+        ),
+    ]
+)
+
+# Single large ops, which are held against the machine's FMA peak.
+KERNELS = _by_name(
+    [_matmul(1024, 1024, 1024), _matmul(512, 768, 3072), _convolution(4, 128, 56), _convolution(8, 256, 14)]
+)
+
+WORKLOADS = INFERENCE | TRAINING | KERNELS
