@@ -1,4 +1,4 @@
-"""Every test starts from the same seeds and an empty Dynamo cache, so it passes or fails alone as it does in a crowd."""
+"""Every test starts from the same seeds and an empty Dynamo cache, so it behaves alone as it does in a crowd."""
 
 import os
 import random

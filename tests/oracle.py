@@ -19,15 +19,19 @@ def assert_matches_eager(program, *args, calls=1, gradients=False, dynamic=False
     With `gradients`, the gradients of all parameters and floating-point inputs are compared too. `host_ops` names the
     ops that may be left to the host, as "linalg_qr" or "aten.linalg_qr.default". Returns the compiled run's profile.
     """
-    backend = functools.partial(torch.compile, backend="ipu", fullgraph=True, dynamic=dynamic, options=options)
-    expected = _observe(program, args, calls, gradients)
+    compiler = functools.partial(torch.compile, backend="ipu", fullgraph=True, dynamic=dynamic, options=options)
     with ipu_dynamo.profile() as profile:
-        actual = _observe(program, args, calls, gradients, wrap=backend)
-    assert_same(actual, expected, referee=lambda: _observe(*in_float64(program, args), calls, gradients))
-
+        assert_compiles_faithfully(compiler, program, args, calls, gradients)
     unexpected = [op for op in map(str, profile.host_ops) if not {op, *op.split(".")} & set(map(str, host_ops))]
     assert not unexpected, f"Left to the host: {unexpected}"
     return profile
+
+
+def assert_compiles_faithfully(compiler, program, args, calls=1, gradients=False):
+    """The same comparison for any `compiler(program)`, such as another backend of `torch.compile`."""
+    expected = observe(program, args, calls, gradients)
+    actual = observe(program, args, calls, gradients, compiler)
+    assert_same(actual, expected, referee=lambda: observe(*in_float64(program, args), calls, gradients))
 
 
 def assert_same(actual, expected, referee=None, **tolerances):
@@ -78,7 +82,8 @@ def _as_accurate(ours, theirs, exact):
     return bool(our_error <= ROUNDING_ALLOWANCE * max(their_error, epsilon * exact[finite].abs().max()))
 
 
-def _observe(program, args, calls, gradients, wrap=lambda program: program):
+def observe(program, args, calls=1, gradients=False, compiler=lambda program: program):
+    """The outputs, inputs, state and gradients after each call, from copies."""
     # One deep copy of everything keeps strides, and the aliasing among arguments and state.
     program, args = copy.deepcopy((program, args))
     inputs = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
@@ -89,7 +94,7 @@ def _observe(program, args, calls, gradients, wrap=lambda program: program):
         for tensor in inputs:
             tensor.requires_grad_(tensor.is_floating_point())
 
-    run, observations = wrap(program), []
+    run, observations = compiler(program), []
     for _ in range(calls):
         with torch.set_grad_enabled(gradients):
             seen = {"output": run(*args), "inputs": inputs, "state": state()}

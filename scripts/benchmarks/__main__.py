@@ -73,8 +73,8 @@ def main() -> int:
     torch.set_num_threads(arguments.threads)
     host = machine.measure()
     print(
-        f"{host.cpu}, {host.threads} threads, {host.vector_bits}-bit vectors, torch {torch.__version__}. Measured limits: "
-        f"{host.flops_per_second / 1e9:.0f} GFLOP/s, {host.bytes_per_second / 1e9:.1f} GB/s."
+        f"{host.cpu}, {host.threads} threads, {host.vector_bits}-bit vectors, torch {torch.__version__}.\n"
+        f"Measured limits: {host.flops_per_second / 1e9:.0f} GFLOP/s, {host.bytes_per_second / 1e9:.1f} GB/s."
     )
     results: dict[str, Any] = {"version": 1, "torch": torch.__version__, "machine": host}
     for section in arguments.sections or (RACES if arguments.workloads else SECTIONS):

@@ -102,7 +102,9 @@ def _at_least(title: str, values: Mapping[str, float], goal: float, floor: float
 def _at_most(title: str, values: Mapping[str, float], goal: float) -> Row:
     if not values:
         return []
-    return _target(title, values, max(values, key=values.get), f"{goal} or less", geometric_mean(values.values()) <= goal)
+    return _target(
+        title, values, max(values, key=values.get), f"{goal} or less", geometric_mean(values.values()) <= goal
+    )
 
 
 def _target(title: str, values: Mapping[str, float], worst: str, goal: object, met: bool) -> Row:
