@@ -1,0 +1,76 @@
+"""Will it fit an IPU, and how fast would it be: estimates and advice for any function or module."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ipu_dynamo.estimation.tracing import plan_of
+from ipu_dynamo.hardware import Estimate, Split, Target
+from ipu_dynamo.hardware.estimate import estimate_with
+from ipu_dynamo.hardware.settings import checked_settings
+from ipu_dynamo.torch_internals import pytree
+
+__all__ = ["balanced_split", "estimate", "largest_micro_batch"]
+
+
+def estimate(
+    fn_or_module: Callable[..., Any],
+    *example_inputs: Any,
+    target: str | Target = "gc200",
+    tiles: int | None = None,
+    partials: torch.dtype = torch.float32,
+    available_memory_proportion: float = 0.6,
+    optimizer: str | None = None,
+) -> Estimate:
+    """Estimate the cycles and memory of `fn_or_module(*example_inputs)` on one IPU, without running or compiling it.
+
+    Only shapes and dtypes are used, so inputs and weights may be meta tensors, and nothing is written to.
+
+    Args:
+        target: "gc2", "gc200", "bow" or "c600".
+        tiles: how many of the chip's tiles to use; all of them by default.
+        partials: the dtype of the running sums of float16 matmuls and convolutions.
+        available_memory_proportion: the share of a tile that one matmul's temporaries should stay within.
+        optimizer: "sgd", "momentum", "adam", "adamw", "lamb" or "rmsprop" to estimate a whole training step. The
+            loss is the last floating-point scalar among the results.
+    """
+    settings = checked_settings(target, tiles, partials, available_memory_proportion)
+    return estimate_with(plan_of(fn_or_module, example_inputs, optimizer), settings)
+
+
+def largest_micro_batch(
+    fn_or_module: Callable[..., Any], *example_inputs: Any, limit: int = 65536, **options: Any
+) -> int:
+    """The largest batch up to `limit` that fits one IPU, or 0 if none does. The options are those of `estimate`.
+
+    The batch is the first dimension of the first input, and of every other input whose first dimension equals it.
+    """
+    sizes = [len(leaf) for leaf in pytree.tree_leaves(example_inputs) if isinstance(leaf, Tensor) and leaf.dim()]
+    if not sizes:
+        raise ValueError("No example input has a batch dimension.")
+    if limit < 1:
+        raise ValueError(f"limit must be at least 1, not {limit}.")
+
+    def fits(batch: int) -> bool:
+        def resized(x: Tensor) -> Tensor:
+            shape = (batch, *x.shape[1:]) if x.shape[:1] == (sizes[0],) else x.shape
+            return torch.empty(shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
+
+        return estimate(fn_or_module, *pytree.tree_map_only(Tensor, resized, example_inputs), **options).fits
+
+    # Start at the example's size: a model need not accept a batch of 1.
+    fitting, too_large, batch = 0, limit + 1, min(max(sizes[0], 1), limit)
+    while too_large - fitting > 1:
+        if fits(batch):
+            fitting = batch
+        else:
+            too_large = batch
+        batch = min(4 * fitting, limit) if too_large > limit else (fitting + too_large) // 2
+    return fitting
+
+
+def balanced_split(module: Callable[..., Any], *example_inputs: Any, ipus: int, **options: Any) -> Split:
+    """Where to cut `module` into a pipeline over `ipus` IPUs. The options are those of `estimate`."""
+    return estimate(module, *example_inputs, **options).balanced_split(ipus)
