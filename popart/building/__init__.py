@@ -1,0 +1,1 @@
+"""The `Builder`, which writes ONNX models."""

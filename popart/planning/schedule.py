@@ -1,0 +1,219 @@
+"""The plan of one run: loops over batches and micro-batches, with the streams of inputs and anchors in them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ipu_dynamo.compiler import capture
+from ipu_dynamo.plan import Branch, Compute, Plan, Receive, Repeat, Send, State, Step, Stream, walk
+from popart import names
+from popart.data_flow import DataFlow
+from popart.enums import AnchorReturnTypeId, DataType, SyntheticDataMode
+from popart.errors import popart_exception
+from popart.importer.element_types import storage, transport
+from popart.importer.values import Context
+from popart.optimizers import Optimizer
+from popart.options import SessionOptions
+from popart.planning.micro_batch import MicroBatch
+from popart.planning.model import Model
+from popart.planning.placement import Notes
+from popart.planning.ports import Port, Ports
+from popart.planning.update import MICRO_BATCHES_DONE, Update, changeable_settings
+from popart.planning.variables import Tensors, accumulated, anchored, received, stand_in, stored
+from popart.tensor_info import TensorInfo, data_type
+
+_BATCHES_DONE = "count:batches"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    plan: Plan
+    ports: Ports
+    infos: Mapping[str, TensorInfo]
+    # By id: the variable of each weight and piece of optimizer state on the device, and the latter's first values.
+    variables: Mapping[str, str]
+    optimizer_state: Mapping[str, np.ndarray]
+    # Weights whose values are part of the program.
+    baked: frozenset[str]
+
+
+def schedule(
+    model: Model, flow: DataFlow, options: SessionOptions, notes: Notes, loss: str | None, optimizer: Optimizer | None
+) -> Schedule:
+    batches, accumulations = flow.batchesPerStep(), options.getAccumulationFactor()
+    replicas = options.getGlobalReplicationFactor()
+    micro = _micro_batch(model, flow, options, notes, loss, optimizer)
+    work = micro.capture()
+    update = micro.capture_update() if accumulations > 1 else None
+    _check_trace(micro)
+
+    inputs, anchors = {}, {}
+    for name in model.inputs:
+        if received(name) in work.reads:
+            width = 1 if name in model.broadcast_inputs else replicas
+            inputs[name] = _port(name, received(name), micro.infos[name], (batches, accumulations, width), replicas)
+    for name in flow.anchors():
+        kind = flow.art(name)
+        period = kind.rp() if kind.id() == AnchorReturnTypeId.EveryN else 1
+        once = kind.id() in (AnchorReturnTypeId.Final, AnchorReturnTypeId.Sum)
+        counts = (1, 1, replicas) if once else (batches // period, accumulations, replicas)
+        anchors[name] = _port(name, anchored(name), micro.infos[name], counts, replicas)
+
+    sent = anchors if options.syntheticDataMode == SyntheticDataMode.Off else {}
+    collector = _Collector(flow, sent)
+    batch: list[Step] = [Receive(port.stream, port.stream.name) for port in inputs.values()]
+    batch += [work, *collector.after(work)]
+    if update is not None:
+        zeroed = [*map(accumulated, micro.trained), *[MICRO_BATCHES_DONE] * (MICRO_BATCHES_DONE in work.writes)]
+        totals = {name: x for name, x in work.results().items() if name in zeroed}
+        batch = [
+            *_zeros(totals),
+            Repeat(accumulations, batch),
+            update,
+            *_repeat(accumulations, collector.after(update)),
+        ]
+    steps = [*collector.start(), *_repeat(batches, [*collector.next_batch(), *batch]), *collector.finish()]
+
+    variables, first_values = {name: stored(name) for name in model.weights}, {}
+    for weight in micro.trained:
+        assert micro.update is not None
+        for name, variable, first in micro.update.state_of(weight):
+            variables[name], first_values[name] = variable, first
+    settings = changeable_settings(optimizer) if optimizer else {}
+    # With no host to receive them, anchors stay on the device, so that the work behind them is still done.
+    kept = {*variables.values(), *settings, *(anchored(name) for name in anchors if name not in sent)}
+    state = _state(steps, kept, set(settings))
+    return Schedule(
+        Plan(state, steps, replicas),
+        Ports(inputs, anchors, model.declared_inputs - inputs.keys()),
+        micro.infos,
+        {name: variable for name, variable in variables.items() if variable in state},
+        first_values,
+        frozenset(micro.context.baked),
+    )
+
+
+def _micro_batch(
+    model: Model, flow: DataFlow, options: SessionOptions, notes: Notes, loss: str | None, optimizer: Optimizer | None
+) -> MicroBatch:
+    update, watched = None, set()
+    if optimizer is not None:
+        arrays = {name: model.initializers[name] for name in model.weights if name not in model.literals}
+        weights = {name: stand_in(array.shape, storage(data_type(array.dtype))) for name, array in arrays.items()}
+        candidates = {name: weight for name, weight in weights.items() if weight.is_floating_point()}
+        update = Update(optimizer, options, candidates, model.initializers)
+        watched = {name.removeprefix(names.GRADIENT) for name in flow.anchors() if name.startswith(names.GRADIENT)}
+        watched -= candidates.keys()
+    context = Context(
+        functions=model.functions,
+        weights=model.initializers,
+        training=optimizer is not None,
+        replicas=options.getGlobalReplicationFactor(),
+        stochastic_rounding=options.enableStochasticRounding,
+        strided_groups=options.groupNormStridedChannelGrouping,
+        writes_weights=optimizer is not None or not options.constantWeights,
+        notes=notes,
+        watched=watched,
+    )
+    return MicroBatch(model, flow, options, context, loss, update)
+
+
+def _check_trace(micro: MicroBatch) -> None:
+    for name in micro.flow.anchors():
+        if name in micro.infos:
+            continue
+        source = name.removeprefix(names.GRADIENT)
+        if source not in micro.infos:
+            raise popart_exception(f"The anchor {name!r} is not a tensor of this session.")
+        reason = "this is an inference session" if micro.update is None else f"no gradient flows back to {source!r}"
+        raise popart_exception(f"The anchor {name!r} does not exist: {reason}.")
+    if changing := micro.context.baked.intersection([*micro.trained, *micro.context.updates]):
+        raise popart_exception(f"The weight {min(changing)!r} decides a shape, so it cannot also be updated.")
+
+
+def _port(name: str, variable: str, info: TensorInfo, counts: tuple[int, int, int], replicas: int) -> Port:
+    if info.dataType() == DataType.UINT64:
+        raise popart_exception(f"{name!r} is UINT64, which needs enableSupportedDataTypeCasting.")
+    columns = None if counts[2] == replicas else (0,) * replicas
+    stream = Stream(variable, tuple(info.shape()), transport(info.dataType()), math.prod(counts[:2]), columns)
+    return Port(name, info, counts, stream)
+
+
+def _state(steps: Sequence[Step], kept: set[str], settings: set[str]) -> dict[str, State]:
+    computes = [step for step in walk(steps) if isinstance(step, Compute)]
+    written = {name: x for compute in computes for name, x in compute.results().items()}
+    read = {
+        name: node.meta["val"]
+        for compute in computes
+        for name, node in zip(compute.reads, compute.graph.graph.find_nodes(op="placeholder"))
+    }
+    return {
+        name: State(
+            tuple(x.shape), x.dtype, frozen=name not in written and name not in settings, shared=name not in written
+        )
+        for name, x in (read | written).items()
+        if name in kept
+    }
+
+
+def _repeat(count: int, body: list[Step]) -> list[Step]:
+    return [Repeat(count, body)] if count > 1 and body else body
+
+
+def _zeros(like: Tensors) -> list[Step]:
+    if not like:
+        return []
+    return [capture(lambda _: {name: torch.zeros(x.shape, dtype=x.dtype) for name, x in like.items()}, {})]
+
+
+class _Collector:
+    """The steps that bring each anchor to the host, as its return type asks."""
+
+    def __init__(self, flow: DataFlow, ports: Mapping[str, Port]) -> None:
+        self.streams: dict[AnchorReturnTypeId, list[Stream]] = {kind: [] for kind in AnchorReturnTypeId}
+        self.periods: dict[str, int] = {}
+        for name, port in ports.items():
+            self.streams[flow.art(name).id()].append(port.stream)
+            if flow.art(name).id() == AnchorReturnTypeId.EveryN:
+                self.periods[port.stream.name] = flow.art(name).rp()
+        self.totals = {
+            f"sum:{each.name}": stand_in(each.shape, torch.promote_types(each.dtype, _sum_type(each.dtype)))
+            for each in self.streams[AnchorReturnTypeId.Sum]
+        }
+        self.counter = {_BATCHES_DONE: stand_in((), torch.int64)} if self.periods else {}
+
+    def start(self) -> list[Step]:
+        return _zeros(self.totals | self.counter)
+
+    def next_batch(self) -> list[Step]:
+        def advance(variables: Tensors) -> Tensors:
+            done = variables[_BATCHES_DONE] + 1
+            return {_BATCHES_DONE: done} | {f"due:{name}": done % period == 0 for name, period in self.periods.items()}
+
+        return [capture(advance, self.counter)] if self.periods else []
+
+    def after(self, compute: Compute) -> list[Step]:
+        """What to do with the anchors that `compute` has just written."""
+        every, periodic, summed = (
+            [stream for stream in self.streams[kind] if stream.name in compute.writes]
+            for kind in (AnchorReturnTypeId.All, AnchorReturnTypeId.EveryN, AnchorReturnTypeId.Sum)
+        )
+        steps: list[Step] = [Send(stream.name, stream) for stream in every]
+        steps += [Branch(f"due:{stream.name}", [Send(stream.name, stream)]) for stream in periodic]
+        if summed:
+            pairs = {f"sum:{stream.name}": stream.name for stream in summed}
+            operands = {total: self.totals[total] for total in pairs}
+            operands |= {stream.name: stand_in(stream.shape, stream.dtype) for stream in summed}
+            steps.append(capture(lambda v: {total: v[total] + v[term] for total, term in pairs.items()}, operands))
+        return steps
+
+    def finish(self) -> list[Step]:
+        finals = [Send(stream.name, stream) for stream in self.streams[AnchorReturnTypeId.Final]]
+        return [*finals, *(Send(f"sum:{stream.name}", stream) for stream in self.streams[AnchorReturnTypeId.Sum])]
+
+
+def _sum_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point else torch.int64
