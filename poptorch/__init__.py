@@ -1,0 +1,132 @@
+"""PopTorch's API, on today's PyTorch and an emulated IPU."""
+
+from poptorch import _impl, _utils, enums, optim, poptorch_core, profiling  # noqa: F401 (programs reach for the private two)
+from poptorch._blocks import BeginBlock, Block, BlockFunction, module_repr, removeBlocks
+from poptorch._ctc import ctc_beam_search_decoder
+from poptorch._custom_ops import custom_op, registerCustomOp
+from poptorch._dataloader import DataLoader
+from poptorch._errors import ConfigFileError, Error, RecoverableError, UnrecoverableError
+from poptorch._hardware import ipuHardwareIsAvailable, ipuHardwareVersion
+from poptorch._hooks import registerPostCompileHook, registerPreCompileHook
+from poptorch._host_calls import CPU, ipu_print_tensor
+from poptorch._logging import setLogLevel
+from poptorch._losses import identity_loss
+from poptorch._overlap import set_overlap_for_input, set_overlap_for_output
+from poptorch._poplar_executor import PoplarExecutor, inferenceModel, load, trainingModel
+from poptorch._prefetch import AsynchronousDataAccessor
+from poptorch._strategies import (
+    ParallelPhasedExecution,
+    Phase,
+    PipelinedExecution,
+    SerialPhasedExecution,
+    ShardedExecution,
+    Stage,
+)
+from poptorch._trace import isRunningOnIpu
+from poptorch._trees import ICustomArgParser, registerCustomArgParser
+from poptorch.enums import (
+    AutoStage,
+    CommGroupType,
+    ConnectionType,
+    DataLoaderMode,
+    HalfFloatCastingBehavior,
+    Liveness,
+    MatMulSerializationMode,
+    MeanReductionStrategy,
+    MultiConvPlanType,
+    OutputMode,
+    OverlapMode,
+    ReductionType,
+    SharingStrategy,
+    SyncPattern,
+    VariableRetrievalMode,
+)
+from poptorch.ops import (
+    Attribute,
+    MultiConv,
+    NameScope,
+    cond,
+    dynamic_slice,
+    dynamic_update,
+    for_loop,
+    nop,
+    recomputationCheckpoint,
+    serializedMatMul,
+    set_available_memory,
+)
+from poptorch.options import Options, TensorLocationSettings
+
+# The release of PopTorch whose behaviour this follows. Libraries compare it with the one that they need.
+__version__ = "3.4.0"
+
+__all__ = [
+    "CPU",
+    "AsynchronousDataAccessor",
+    "Attribute",
+    "AutoStage",
+    "BeginBlock",
+    "Block",
+    "BlockFunction",
+    "CommGroupType",
+    "ConfigFileError",
+    "ConnectionType",
+    "DataLoader",
+    "DataLoaderMode",
+    "Error",
+    "HalfFloatCastingBehavior",
+    "ICustomArgParser",
+    "Liveness",
+    "MatMulSerializationMode",
+    "MeanReductionStrategy",
+    "MultiConv",
+    "MultiConvPlanType",
+    "NameScope",
+    "Options",
+    "OutputMode",
+    "OverlapMode",
+    "ParallelPhasedExecution",
+    "Phase",
+    "PipelinedExecution",
+    "PoplarExecutor",
+    "RecoverableError",
+    "ReductionType",
+    "SerialPhasedExecution",
+    "ShardedExecution",
+    "SharingStrategy",
+    "Stage",
+    "SyncPattern",
+    "TensorLocationSettings",
+    "UnrecoverableError",
+    "VariableRetrievalMode",
+    "cond",
+    "ctc_beam_search_decoder",
+    "custom_op",
+    "dynamic_slice",
+    "dynamic_update",
+    "enums",
+    "for_loop",
+    "identity_loss",
+    "inferenceModel",
+    "ipuHardwareIsAvailable",
+    "ipuHardwareVersion",
+    "ipu_print_tensor",
+    "isRunningOnIpu",
+    "load",
+    "module_repr",
+    "nop",
+    "optim",
+    "poptorch_core",
+    "profiling",
+    "recomputationCheckpoint",
+    "registerCustomArgParser",
+    "registerCustomOp",
+    "registerPostCompileHook",
+    "registerPreCompileHook",
+    "removeBlocks",
+    "serializedMatMul",
+    "setLogLevel",
+    "set_available_memory",
+    "set_overlap_for_input",
+    "set_overlap_for_output",
+    "trainingModel",
+]

@@ -1,0 +1,60 @@
+"""How one call's arguments are cut into micro-batches, and how replicas are grouped."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from poptorch._errors import located, user_line
+from poptorch.enums import CommGroupType
+from poptorch.options import Options
+
+
+@dataclass(frozen=True)
+class Batching:
+    """A call runs `iterations` steps of `accumulation` micro-batches on each of `replicas`."""
+
+    iterations: int
+    accumulation: int
+    replicas: int
+    # Which of a step's chunks each replica reads.
+    columns: tuple[int, ...]
+
+    @staticmethod
+    def of(options: Options) -> "Batching":
+        replicas = options.replication_factor
+        columns = groups_of_replicas(options.input_cgt, options.input_group_size, replicas)
+        return Batching(options.device_iterations, options.Training.gradient_accumulation, replicas, columns)
+
+    @property
+    def micro_batches(self) -> int:
+        """How many each replica runs in a call."""
+        return self.iterations * self.accumulation
+
+    @property
+    def chunks(self) -> int:
+        return self.micro_batches * (max(self.columns) + 1)
+
+    def chunk_shape(self, shape: Sequence[int], name: str) -> tuple[int, ...]:
+        """A 0-d tensor is not cut: every micro-batch sees it."""
+        if not shape:
+            return ()
+        if shape[0] % self.chunks:
+            raise AssertionError(
+                f"Invalid batch dimension: {name} has {shape[0]} rows, which do not divide into {self.chunks} "
+                f"micro-batches ({self.iterations} device iterations x {self.accumulation} accumulation steps x "
+                f"{max(self.columns) + 1} replicas).\n  {user_line()}\n"
+                f"Pass a multiple of {self.chunks} rows; poptorch.DataLoader does so."
+            )
+        return (shape[0] // self.chunks, *shape[1:])
+
+
+def groups_of_replicas(kind: CommGroupType, size: int, replicas: int) -> tuple[int, ...]:
+    """The number of each replica's group."""
+    size = {CommGroupType.All: replicas, CommGroupType.NoGrouping: 1}.get(kind, size)
+    if size < 1 or replicas % size:
+        raise located(
+            f"{replicas} replicas do not divide into groups of {size}.",
+            "Choose a group size that divides the replication factor.",
+        )
+    if kind == CommGroupType.Orthogonal:
+        return tuple(replica % (replicas // size) for replica in range(replicas))
+    return tuple(replica // size for replica in range(replicas))

@@ -1,0 +1,84 @@
+"""Questions about a graph that is being captured, or has been."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+from ipu_dynamo.torch_internals import HigherOrderOperator, OpOverload, outside_capture
+
+aten = torch.ops.aten
+_COPIES = (
+    aten.clone.default,
+    aten.alias.default,
+    aten.detach.default,
+    aten._to_copy.default,
+    aten.lift_fresh_copy.default,
+)
+
+
+def reachable(start: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
+    """The nodes that are one step or more from `start`."""
+    seen: set[fx.Node] = set()
+    pending = list(start)
+    while pending:
+        new = [node for node in neighbours(pending.pop()) if node not in seen]
+        seen.update(new)
+        pending += new
+    return seen
+
+
+def ancestors(*nodes: fx.Node) -> set[fx.Node]:
+    return reachable(nodes, lambda node: node.all_input_nodes)
+
+
+def copies_of(node: fx.Node) -> set[fx.Node]:
+    """The node, and all that merely copy, cast or view it."""
+    return {node} | reachable([node], lambda source: filter(is_copy, source.users))
+
+
+def is_copy(node: fx.Node) -> bool:
+    return node.target in _COPIES or (isinstance(node.target, OpOverload) and node.target.is_view)
+
+
+def is_repeatable(node: fx.Node) -> bool:
+    """Whether running the node again gives the same value and does nothing else."""
+    if node.op != "call_function":
+        return node.op == "get_attr"
+    if isinstance(node.target, HigherOrderOperator):
+        return False
+    if isinstance(node.target, OpOverload):
+        return node.target.namespace in ("aten", "prims") and not node.is_impure(impure_random=True)
+    return node.target is operator.getitem
+
+
+def is_constant(node: fx.Node) -> bool:
+    """Whether the node's value is the same on every run."""
+    return is_repeatable(node) and all(map(is_repeatable, ancestors(node)))
+
+
+def evaluate(node: fx.Node, owner: torch.nn.Module) -> Any:
+    """The value of a constant node, computed on the host."""
+    needed, values = ancestors(node) | {node}, {}
+    with outside_capture():
+        for step in filter(needed.__contains__, node.graph.nodes):
+            if step.op == "get_attr":
+                values[step] = getattr(owner, step.target)
+            else:
+                args, kwargs = fx.map_arg((step.args, step.kwargs), values.__getitem__)
+                values[step] = step.target(*args, **kwargs)
+    return values[node]
+
+
+def offset_from_base(node: fx.Node) -> tuple[fx.Node, int]:
+    """An integer node as another one plus a whole number."""
+    signs = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
+    offset = 0
+    while True:
+        if node.target in signs and isinstance(node.args[1], int) and not node.kwargs:
+            offset += signs[node.target] * node.args[1]
+        elif node.target not in _COPIES:
+            return node, offset
+        node = node.all_input_nodes[0]

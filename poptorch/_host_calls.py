@@ -1,0 +1,146 @@
+"""Ops that pause the device and run Python on the host, with real values."""
+
+import json
+import sys
+import uuid
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from poptorch._errors import Error, located
+from poptorch._logging import warn_once
+from poptorch._trace import current_trace, on_the_host
+from poptorch._trees import flatten
+
+_functions: "weakref.WeakValueDictionary[str, _HostFunction]" = weakref.WeakValueDictionary()
+
+
+class CPU:
+    """Wraps a function of tensors so that it runs on the host, in the middle of a device program.
+
+    While compiling, it is called once on zeros to learn the shapes of its results. No gradient flows through it.
+    """
+
+    def __init__(self, layer_to_call: Callable, ID: str) -> None:
+        self._layer_to_call, self._ID = layer_to_call, ID
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        trace = current_trace()
+        if trace is None:
+            return self._layer_to_call(*inputs)
+        if not all(isinstance(value, Tensor) for value in inputs):
+            raise located(
+                f"The CPU function {self._ID!r} got an argument that is not a tensor.",
+                "Bind it with functools.partial.",
+            )
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            warn_once(f"No gradient flows through the CPU function {self._ID!r}.")
+        shapes = [(tensor.shape, tensor.dtype) for tensor in inputs]
+        with on_the_host(), torch.no_grad():
+            tree, examples = flatten(self._layer_to_call(*[torch.zeros(shape, dtype=dtype) for shape, dtype in shapes]))
+        function = _HostFunction(self)
+        trace.host_functions.append(function)
+        like = [torch.zeros((), dtype=example.dtype).expand(example.shape) for _, example in examples]
+        marker = torch.zeros(0)  # An operator needs a tensor to take and to return, even if the function has none.
+        return tree.build(iter(_call_host(function.key, [tensor.detach() for tensor in inputs], [*like, marker])))
+
+
+class _HostFunction:
+    """Lives, and can be found by its key, for as long as a program that calls it."""
+
+    def __init__(self, wrapper: CPU) -> None:
+        self.key, self.name, self.function = uuid.uuid4().hex, wrapper._ID, wrapper._layer_to_call
+        _functions[self.key] = self
+
+
+def rebind_host_functions(graph: fx.GraphModule, names: Mapping[str, str], model: nn.Module) -> list[_HostFunction]:
+    """Point a loaded graph at the `CPU` functions of the same names among the attributes of the model's modules."""
+    wrappers = {
+        value._ID: value for module in model.modules() for value in vars(module).values() if isinstance(value, CPU)
+    }
+    if missing := sorted(set(names.values()) - wrappers.keys()):
+        raise located(f"The saved program calls the CPU functions {missing}.", "Make them attributes of the model.")
+    functions = {key: _HostFunction(wrappers[name]) for key, name in names.items()}
+    for part in graph.modules():
+        for node in part.graph.find_nodes(op="call_function", target=torch.ops.poptorch.call_host.default):
+            node.update_arg(0, functions[node.args[0]].key)
+        part.recompile()
+    return list(functions.values())
+
+
+@torch.library.custom_op("poptorch::call_host", mutates_args=())
+def _call_host(key: str, inputs: list[Tensor], like: list[Tensor]) -> list[Tensor]:
+    function = _functions[key]
+    results = [tensor for _, tensor in flatten(function.function(*[tensor.clone() for tensor in inputs]))[1]]
+    got, expected = ([(list(t.shape), t.dtype) for t in tensors] for tensors in (results, like[:-1]))
+    if got != expected:
+        raise Error(f"The CPU function {function.name!r} returned {got}, but {expected} when the model was compiled.")
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in (*results, like[-1])]
+
+
+_call_host.register_fake(lambda key, inputs, like: [tensor.new_empty(tensor.shape) for tensor in like])
+torch.fx.node.has_side_effect(torch.ops.poptorch.call_host.default)
+
+
+def ipu_print_tensor(
+    tensor: Tensor,
+    title: str = "",
+    print_gradient: bool = True,
+    summarise_threshold: int = 1000,
+    edge_items: int = 3,
+    max_line_width: int = 80,
+    digits: int = 4,
+    float_format: str = "auto",
+    separator: str = ", ",
+    open_bracket: str = "(",
+    close_bracket: str = ")",
+) -> Tensor:
+    """`tensor`, after printing it to stderr on every execution. Its gradient is printed as `<title>_gradient`."""
+    if float_format not in ("auto", "fixed", "scientific", "none"):
+        raise ValueError(f'float_format is "auto", "fixed", "scientific" or "none", not {float_format!r}.')
+    style = [
+        summarise_threshold,
+        edge_items,
+        max_line_width,
+        digits,
+        float_format,
+        separator,
+        open_bracket,
+        close_bracket,
+    ]
+    return _print(tensor.clone(), title, print_gradient, json.dumps(style))
+
+
+@torch.library.custom_op("poptorch::print_tensor", mutates_args=())
+def _print(tensor: Tensor, title: str, print_gradient: bool, style: str) -> Tensor:
+    threshold, edge_items, width, digits, float_format, separator, opening, closing = json.loads(style)
+    template = {"fixed": f"{{:.{digits}f}}", "scientific": f"{{:.{digits}e}}", "none": "{}"}.get(float_format)
+    text = np.array2string(
+        (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True),
+        max_line_width=width or sys.maxsize,
+        precision=digits,
+        separator=separator,
+        formatter={"float_kind": template.format} if template else None,
+        threshold=threshold or sys.maxsize,
+        edgeitems=edge_items,
+    )
+    print(f"{title}: " * bool(title) + text.translate({ord("["): opening, ord("]"): closing}), file=sys.stderr)
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _remember_style(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.arguments = inputs[1:]
+
+
+def _print_gradient(ctx: Any, gradient: Tensor) -> tuple:
+    title, wanted, style = ctx.arguments
+    return _print(gradient, f"{title}_gradient", False, style) if wanted else gradient, None, None, None
+
+
+_print.register_fake(lambda tensor, *_: tensor.new_empty(tensor.shape))
+_print.register_autograd(_print_gradient, setup_context=_remember_style)
+torch.fx.node.has_side_effect(torch.ops.poptorch.print_tensor.default)

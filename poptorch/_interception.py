@@ -1,0 +1,184 @@
+"""Sees every torch call that `forward` makes while it is traced, and gives it the meaning that it has on the IPU."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ipu_dynamo import recurrent
+from ipu_dynamo.errors import CompileError
+from ipu_dynamo.torch_internals import outside_capture, pytree
+from poptorch import _indexing
+from poptorch._dtypes import CONVOLUTIONS, reconcile
+from poptorch._errors import Error, located
+from poptorch._graphs import evaluate, is_constant
+from poptorch._losses import LOSS_FUNCTIONS, mark_loss
+from poptorch._torch_internals import DATA_DEPENDENT, is_traced, node_of, tracer
+from poptorch._trace import Trace, current_trace
+
+
+def _assign_data(tensor: Tensor, value: Tensor) -> None:
+    tensor.detach().copy_(value)
+
+
+_REPLACEMENTS: dict[Any, Callable] = {
+    Tensor.ipu: lambda tensor, *args, **kwargs: tensor,
+    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
+    Tensor.data.__set__: _assign_data,  # type: ignore[attr-defined]
+    Tensor.__getitem__: _indexing.get_item,
+    Tensor.__setitem__: _indexing.set_item,
+    Tensor.bincount: _indexing.bincount,
+    torch.bincount: _indexing.bincount,
+    **recurrent.REPLACEMENTS,
+}
+_VALUE_READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+
+
+class Interception(TorchFunctionMode):
+    def __init__(self, trace: Trace, stand_ins: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self._trace = trace
+        # By the id of each host parameter and buffer, for references that bypass the module.
+        self._stand_ins = stand_ins
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if current_trace() is not self._trace:
+            return function(*args, **(kwargs or {}))
+        args, kwargs = _map_leaves(self._localize, (args, kwargs or {}))
+        if function is Tensor.to:
+            args = tuple("cpu" if _is_ipu(value) else value for value in args)
+        if _is_ipu(kwargs.get("device")):
+            kwargs["device"] = "cpu"
+        tensors = _tensors_in((args, kwargs))
+        if tensors and not any(map(is_traced, tensors)) and not _makes_scratch_space(function):
+            ran, result = _try_on_host(function, args, kwargs)
+            if ran:
+                return result
+
+        graph_size = len(tracer().graph.nodes)
+        args, kwargs = reconcile(function, args, kwargs)
+        try:
+            if function in _VALUE_READERS:
+                raise DATA_DEPENDENT[0](function)
+            result = _REPLACEMENTS.get(function, function)(*args, **kwargs)
+        except (Error, CompileError):
+            raise
+        except Exception as error:
+            result = _recover(error, function, args, kwargs)
+        if len(tracer().graph.nodes) > graph_size:
+            self._trace.record_op()
+        self._trace.convolutions += function in CONVOLUTIONS
+        return mark_loss(result) if function in LOSS_FUNCTIONS else result
+
+    def _localize(self, value: Any) -> Any:
+        return self._stand_ins.get(id(value), value)
+
+
+def _is_ipu(device: Any) -> bool:
+    return isinstance(device, str | torch.device) and str(device).partition(":")[0] == "ipu"
+
+
+def _makes_scratch_space(function: Callable) -> bool:
+    """Whether the result is typically written next, perhaps with device values."""
+    name = getattr(function, "__name__", "")
+    return name.endswith("_like") or name.startswith("new_") or name == "clone"
+
+
+def _try_on_host(function: Callable, args: tuple, kwargs: dict) -> tuple[bool, Any]:
+    """Run an op on constants now, as PopTorch does, unless it proves to be random: that must draw anew on each run."""
+    with outside_capture():
+        before = torch.get_rng_state()
+        result = function(*args, **kwargs)
+        if torch.equal(torch.get_rng_state(), before):
+            return True, result
+        torch.set_rng_state(before)
+    return False, None
+
+
+def _recover(error: Exception, function: Callable, args: tuple, kwargs: dict) -> Any:
+    """After an op failed on stand-ins, run it with the values that it needs, or raise the most helpful error."""
+    if not _needs_values(error):
+        with outside_capture(), torch.random.fork_rng(devices=[]):
+            args, kwargs = _map_leaves(_zeros_for, (args, kwargs))
+            try:
+                function(*args, **kwargs)
+            except Exception as eager_error:
+                raise eager_error from None
+        raise error
+    known = _map_leaves(_value_if_constant, (args, kwargs))
+    traced = list(filter(is_traced, _tensors_in(known)))
+    if not traced:
+        with outside_capture():
+            return function(*known[0], **known[1])
+    if len(traced) < len(_tensors_in(known)):
+        try:
+            return _with_known_values(function, *known)
+        except Exception as second_error:
+            if not _needs_values(second_error):
+                raise
+    name = getattr(function, "__name__", function)
+    raise located(
+        f"{name} needs a tensor's values, for a Python value or for the shape of its result. "
+        "They are not known while the model is compiled, and a device program has fixed shapes.",
+        "Use torch.where or poptorch.cond in place of `if` and of x[mask], poptorch.dynamic_slice for a moving window, "
+        "and give one_hot its num_classes and bincount its minlength.",
+    ) from None
+
+
+def _with_known_values(function: Callable, args: tuple, kwargs: dict) -> Any:
+    """Call an op whose constant masks and 0-d integers torch would otherwise try to read through the tracer."""
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, Tensor) or is_traced(value):
+            return value
+        return value.item() if value.numel() == 1 and not value.is_floating_point() else value
+
+    with outside_capture():
+        if function is Tensor.__getitem__:
+            key = args[1] if isinstance(args[1], tuple) else (args[1],)
+            masks = [isinstance(item, Tensor) and item.dtype == torch.bool and not is_traced(item) for item in key]
+            key = tuple(
+                part for item, mask in zip(key, masks) for part in (item.nonzero(as_tuple=True) if mask else [item])
+            )
+            args = args[0], tuple(_map_leaves(plain, item) if isinstance(item, slice) else item for item in key)
+        else:
+            args, kwargs = (args[0], *_map_leaves(plain, args[1:])), _map_leaves(plain, kwargs)
+    return _REPLACEMENTS.get(function, function)(*args, **kwargs)
+
+
+def _needs_values(error: BaseException) -> bool:
+    return isinstance(error, DATA_DEPENDENT) or "tracing tensor" in str(error) or "data-dependent" in str(error)
+
+
+def _value_if_constant(value: Any) -> Any:
+    node = node_of(value) if is_traced(value) else None
+    return evaluate(node, tracer().root) if node is not None and is_constant(node) else value
+
+
+def _zeros_for(value: Any) -> Any:
+    return torch.zeros(value.shape, dtype=value.dtype) if isinstance(value, Tensor) else value
+
+
+def _map_leaves(function: Callable, value: Any) -> Any:
+    """Like `tree_map`, but it looks into slices, and is several times faster."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([_map_leaves(function, item) for item in value])
+    if kind is dict:
+        return {name: _map_leaves(function, item) for name, item in value.items()}
+    if kind is slice:
+        return slice(function(value.start), function(value.stop), function(value.step))
+    return pytree.tree_map(function, value) if isinstance(value, tuple) and kind is not torch.Size else function(value)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    leaves: list[Any] = []
+
+    def visit(leaf: Any) -> Any:
+        leaves.append(leaf)
+        return leaf
+
+    _map_leaves(visit, value)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]

@@ -1,0 +1,397 @@
+"""The executor: a model that runs on the device."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ipu_dynamo.hardware import Estimate, estimate_plan
+from poptorch import _archive, optim
+from poptorch._arguments import Call
+from poptorch._attachments import lend, lent_names, take_back
+from poptorch._batching import groups_of_replicas
+from poptorch._binding import ArgumentsChanged
+from poptorch._blocks import _Function, module_repr
+from poptorch._counters import Counters, Latency, latency, perf_counters
+from poptorch._device import Device
+from poptorch._errors import located
+from poptorch._estimates import estimate_options
+from poptorch._hooks import _OverwriteContextManager  # noqa: F401 (poptorch_geometric imports it from here)
+from poptorch._logging import logger
+from poptorch._modules import shallow_copy
+from poptorch._optimizer_link import OptimizerLink
+from poptorch._program import Program
+from poptorch._tensor_names import named_tensors
+from poptorch.enums import CommGroupType, ConnectionType, MeanReductionStrategy, OutputMode, VariableRetrievalMode
+from poptorch.options import Options
+
+
+class PoplarExecutor:
+    """Made by `inferenceModel` or `trainingModel`. Call it like the model; unknown attributes are the model's."""
+
+    def __init__(
+        self, model: Callable, options: Options | None, training: bool, optimizer: torch.optim.Optimizer | None = None
+    ) -> None:
+        model = _as_module(model)
+        if training and optimizer is None:
+            optimizer = optim.SGD([{"params": list(model.parameters())}], lr=0.01)
+        self._user_model = model
+        self._options = _resolve(Options() if options is None else options, training, optimizer)
+        link = None if optimizer is None else OptimizerLink(optimizer, self._options.relax_optimizer_checks)
+        # Implicit syncs look the method up each time, since callers replace it to count them.
+        self._device = Device(shallow_copy(model), self._options, link, lambda: self.copyWeightsToHost())
+        self._executable_inputs: Call | None = None
+        self._claim_model()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        device = self._device
+        program = device.attached
+        if program is None or device.host.outdated:
+            program = self._get_ready(Call(args, kwargs))
+        try:
+            return program.run(args, kwargs) if device.link is None else self._train(program, args, kwargs)
+        except ArgumentsChanged:
+            if not self._options.recompile_on_new_shapes:
+                raise
+        device.switch_to_fit(Call(args, kwargs))
+        return self(*args, **kwargs)
+
+    def _get_ready(self, call: Call) -> Program:
+        self._refuse_offline()
+        if not self.isCompiled():
+            self.compile(*call.args, **call.kwargs)
+        if not self.isAttachedToDevice():
+            self._device.attach()
+        elif self._device.host.outdated:
+            self._device.catch_up()
+        return self._program
+
+    def _train(self, program: Program, args: tuple, kwargs: dict[str, Any]) -> Any:
+        device = self._device
+        device.link.warn_if_forgotten()  # type: ignore[union-attr]
+        device.join_other_processes()
+        try:
+            return program.run(args, kwargs)
+        finally:
+            if not device.host.stale:
+                device.host.mark_stale(program.schedule.changed_weights)
+
+    # The model
+
+    @property
+    def model(self) -> nn.Module:
+        return self._user_model
+
+    @property
+    def options(self) -> Options:
+        """The executor's own frozen copy."""
+        return self._options
+
+    def __getattr__(self, name: str) -> Any:
+        if "_device" not in vars(self):
+            raise AttributeError(name)
+        value = getattr(self._user_model, name)
+        if isinstance(value, nn.Parameter) and not self.isCompiled():
+            lend(value, replicaGrouping=partial(self._group_replicas, name))
+        return value
+
+    def __repr__(self) -> str:
+        return module_repr(self._user_model)
+
+    def __reduce__(self) -> tuple:
+        """An executor is pickled or copied without its program."""
+        link = self._device.link
+        if link is not None:
+            link.optimizer.state_dict()  # Brings the device's state to the host.
+        return PoplarExecutor, (self._user_model, self._options, link is not None, link and link.optimizer)
+
+    def _group_replicas(
+        self, name: str, comm_group_type: CommGroupType, shards: int, variable_retrieval_mode: VariableRetrievalMode
+    ) -> None:
+        if self.isCompiled():
+            raise located(f"replicaGrouping of {name} comes after compiling.", "Call it before the first call.")
+        if variable_retrieval_mode != VariableRetrievalMode.OnePerGroup:
+            raise located(
+                "The host's tensor has room for one value for each group.", "Use VariableRetrievalMode.OnePerGroup."
+            )
+        self._device.groups[name] = groups_of_replicas(comm_group_type, shards, self._options.replication_factor)
+
+    def _claim_model(self) -> None:
+        """One executor at a time may train a model, which gains a `destroy()` to release it."""
+        model = self._user_model
+        if self._device.link is None or vars(model).get("destroy") == self.destroy:
+            return
+        if "destroy" in lent_names(model):
+            raise RuntimeError(
+                "This model is already wrapped by a trainingModel. Call model.destroy() before wrapping it again."
+            )
+
+        def named_parameters(*args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+            self._device.host.refresh()
+            return type(model).named_parameters(model, *args, **kwargs)
+
+        lend(model, destroy=self.destroy, named_parameters=named_parameters)
+
+    # Life cycle
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compile for arguments like these, without running. The first call does so by itself."""
+        if self.isCompiled():
+            logger.warning("The model is compiled already, so compile() does nothing. destroy() discards the program.")
+            return
+        self._claim_model()
+        self._device.compile(Call(args, kwargs))
+        self._compiled(Call(args, kwargs))
+
+    def _compiled(self, call: Call | None) -> None:
+        self._executable_inputs = call
+        for parameter in self._user_model.parameters(recurse=False):
+            take_back(parameter)
+        if self._options.connection_type == ConnectionType.Always:
+            self._device.attach()
+
+    def isCompiled(self) -> bool:
+        return self._device.program is not None
+
+    def isAttachedToDevice(self) -> bool:
+        return self._device.attached is not None
+
+    def attachToDevice(self) -> None:
+        """Upload the host's weights and optimizer state."""
+        self._refuse_offline()
+        if self._program is self._device.attached:
+            raise located("The executor is attached already.", "Check isAttachedToDevice() first.")
+        self._device.attach()
+
+    def detachFromDevice(self) -> None:
+        """Keep the random state and, in training, bring weights and optimizer state to the host."""
+        if self._program is not self._device.attached:
+            raise located("The executor is detached already.", "Check isAttachedToDevice() first.")
+        self._device.detach()
+
+    def destroy(self) -> None:
+        """Detach and discard the program. The next call compiles afresh."""
+        self._device.destroy()
+        self._executable_inputs = None
+        if vars(self._user_model).get("destroy") == self.destroy:
+            take_back(self._user_model)
+
+    @property
+    def _program(self) -> Program:
+        if self._device.program is None:
+            raise located("The model has not been compiled, or has been destroyed.", "Call it, or compile(), first.")
+        return self._device.program
+
+    @property
+    def _executable(self) -> Any:
+        return self._device.program and self._device.program.executable
+
+    def _refuse_offline(self) -> None:
+        if self._options.connection_type == ConnectionType.Never:
+            raise AssertionError("Trying to run a model on an offline device. Such options only compile and export.")
+
+    # State
+
+    def copyWeightsToHost(self) -> None:
+        """Overwrite the model's parameters and buffers with the device's. After training this happens by itself."""
+        if self._program is self._device.attached:
+            self._device.download()
+
+    def copyWeightsToDevice(self) -> None:
+        """Overwrite the device's parameters and buffers with the model's."""
+        if self._program is self._device.attached:
+            self._device.upload()
+
+    def copyNamedBuffersToDevice(self) -> None:
+        """Upload just the buffers that `Options.updatableNamedBuffers` names."""
+        if not self._options.updatable_named_buffers:
+            raise located("No buffers are marked as updatable.", "Name them with Options.updatableNamedBuffers.")
+        if self._program is self._device.attached:
+            self._device.upload_named_buffers()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> Any:
+        """Load the model, and then the device."""
+        self._device.host.refresh()
+        result = self._user_model.load_state_dict(state_dict, strict, **kwargs)
+        if self.isCompiled():
+            self.copyWeightsToDevice()
+        return result
+
+    def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Send the optimizer's present hyperparameters to the device. Moments and step counts carry on."""
+        link = self._device.link
+        if link is None:
+            raise located("An inferenceModel has no optimizer.", "Use poptorch.trainingModel.")
+        if (
+            self.isCompiled()
+            and getattr(optimizer, "accum_type", None) == torch.float16
+            and not _divides_early(self._options)
+        ):
+            raise ValueError(
+                "The model is already compiled, for a float32 accum_type. Give the optimizer to a new trainingModel."
+            )
+        if not link.switch(optimizer):
+            self._device.refit()
+
+    @property
+    def rng_state(self) -> list[int]:
+        """The device's random state. Assign it back to draw the same numbers again."""
+        return self._device.random_state
+
+    @rng_state.setter
+    def rng_state(self, state: list[int]) -> None:
+        self._device.random_state = state
+
+    def getTensorNames(self) -> list[str]:
+        """The names that `Options.anchorTensor` accepts."""
+        assert self.isCompiled(), "Tensors have names only once the model is compiled."
+        return list(named_tensors(self._program.traced, self._program.recipe))
+
+    def getAnchoredTensor(self, short_name: str) -> Tensor:
+        """An anchored tensor's values in the last call."""
+        assert short_name in self._options.anchored_tensors, f"No tensor is anchored as {short_name!r}."
+        if short_name not in self._program.anchored:
+            raise located(f"{short_name!r} has no value yet.", "Call the model first.")
+        return self._program.anchored[short_name]
+
+    # Files
+
+    def save(self, filename: str | os.PathLike, export_model: bool = True, save_rng_state: bool = True) -> None:
+        """Write the program to one file, with the model, the optimizer and the random state if wanted."""
+        program, link = self._program, self._device.link
+        contents = _archive.Contents(program.traced, self._options, self.rng_state if save_rng_state else None)
+        if export_model:
+            if link is not None:
+                link.optimizer.state_dict()  # Brings the device's state to the host.
+            contents.model, contents.optimizer = self._user_model, link and link.optimizer
+            if self.isAttachedToDevice():
+                contents.device_buffers = program.changed_state(
+                    program.schedule.changed_weights - set(program.recipe.weights if program.recipe else ())
+                )
+        _archive.save(contents, filename)
+
+    def compileAndExport(
+        self, filename: str | os.PathLike, *args: Any, export_model: bool = True, **kwargs: Any
+    ) -> None:
+        """Compile if need be, then `save`."""
+        if not self.isCompiled():
+            self.compile(*args, **kwargs)
+        self.save(filename, export_model)
+
+    def loadExecutable(self, filename: str | os.PathLike) -> None:
+        """Take the program from a saved file in place of tracing the model. The weights are this model's."""
+        self._load(_archive.load(filename, with_model=False))
+
+    def _load(self, contents: _archive.Contents) -> None:
+        _archive.adapt(contents, self._user_model, self._options, training=self._device.link is not None)
+        self._claim_model()
+        self._device.destroy()
+        self._device.load(contents.traced)
+        if contents.random_state is not None:
+            self.rng_state = contents.random_state
+        self._compiled(None)
+        if contents.device_buffers and self._options.connection_type != ConnectionType.Never:
+            self._get_ready(Call((), {})).restore(contents.device_buffers)
+
+    # Measurements of the last call
+
+    def getPerfCounters(self) -> Counters:
+        """For each input and output, the times in seconds at which its chunks' transfers started and completed."""
+        return perf_counters(self._device.program)
+
+    def getHostIpuLatency(self) -> Latency:
+        """The least, greatest and mean seconds that a step's inputs took to reach the device."""
+        return latency(self.getPerfCounters(), ("input", min), ("input_complete", max))
+
+    def getComputeLatency(self) -> Latency:
+        """The same, from a step's last input arriving to its last output being ready."""
+        return latency(self.getPerfCounters(), ("input_complete", max), ("output", max))
+
+    def getIpuHostLatency(self) -> Latency:
+        """The same, for a step's outputs to reach the host."""
+        return latency(self.getPerfCounters(), ("output", min), ("output_complete", max))
+
+    def getLatency(self) -> Latency:
+        """The same, for the round trip."""
+        return latency(self.getPerfCounters(), ("input", min), ("output_complete", max))
+
+    def compilationTime(self) -> timedelta:
+        if not (self._program and self._options.show_compilation_progress_bar):
+            raise located("Compilation time is not reported.", "Leave Options.showCompilationProgressBar on.")
+        return self._device.compilation_time
+
+    # Estimates
+
+    def estimate(self) -> Estimate:
+        """What one call would need on real IPUs, under this executor's options. It is modelled, not measured."""
+        plan = self._program.schedule.plan
+        return estimate_plan(plan, **estimate_options(plan, self._options))
+
+    def cycleCount(self) -> int:
+        """An estimate of the cycles that the last call would have taken on real IPUs."""
+        if not self._options.log_cycle_count:
+            raise located("Cycle counts are switched off.", "Set Options.logCycleCount(True), or call estimate().")
+        if not self._program.has_run:
+            raise located("There is no call to count the cycles of.", "Call the model first, or use estimate().")
+        return self.estimate().cycles
+
+
+def inferenceModel(model: Callable, options: Options | None = None) -> PoplarExecutor:
+    """Wrap a model to run on the device. It compiles at its first call."""
+    return PoplarExecutor(model, options, training=False)
+
+
+def trainingModel(
+    model: Callable, options: Options | None = None, optimizer: torch.optim.Optimizer | None = None
+) -> PoplarExecutor:
+    """Wrap a model that computes a loss. Each call runs forward, backward and the optimizer, by default SGD."""
+    return PoplarExecutor(model, options, training=True, optimizer=optimizer)
+
+
+def load(filename: str | os.PathLike, edit_opts_fn: Callable[[Options], object] | None = None) -> PoplarExecutor:
+    """A compiled executor that carries on where a saved one stopped. This unpickles the model: trust the file."""
+    contents = _archive.load(filename, with_model=True)
+    options = contents.options.clone()
+    if options.connection_type == ConnectionType.Never:
+        options.connectionType(ConnectionType.Always)
+    if edit_opts_fn is not None:
+        edit_opts_fn(options)
+    executor = PoplarExecutor(contents.model, options, contents.traced.training, contents.optimizer)
+    executor._load(contents)
+    return executor
+
+
+def _as_module(model: Any) -> nn.Module:
+    if isinstance(model, PoplarExecutor):
+        return model.model
+    if not callable(model):
+        raise TypeError(f"An executor wraps a torch.nn.Module or a function, not a {type(model).__name__}.")
+    return model if isinstance(model, nn.Module) else _Function(model)
+
+
+def _resolve(given: Options, training: bool, optimizer: torch.optim.Optimizer | None) -> Options:
+    """The executor's own copy of the options, with the defaults that depend on its kind filled in."""
+    if not isinstance(given, Options):
+        raise TypeError(f"options must be a poptorch.Options, not a {type(given).__name__}.")
+    if not training and given.Training.gradient_accumulation != 1:
+        raise located(
+            f"An inferenceModel has no gradients to accumulate, "
+            f"but gradientAccumulation is {given.Training.gradient_accumulation}.",
+            "Give it options of its own, and use deviceIterations for more micro-batches in a call.",
+        )
+    options = given._freeze().clone()
+    if options.defaultOutputMode():
+        options.outputMode(OutputMode.Final if training else OutputMode.All)
+    if getattr(optimizer, "accum_type", None) == torch.float16:
+        options.Training.setMeanAccumulationAndReplicationReductionStrategy(MeanReductionStrategy.Running)
+    return options._freeze()
+
+
+def _divides_early(options: Options) -> bool:
+    return options.Training.meanAccumulationAndReplicationReductionStrategy == MeanReductionStrategy.Running

@@ -1,0 +1,120 @@
+"""The private PyTorch names that this package relies on, gathered so that an upgrade has one place to look."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, fx, nn
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.distributions import Distribution
+from torch.fx.experimental import proxy_tensor
+
+from ipu_dynamo.torch_internals import FakeTensor, FunctionalTensor, latest_value
+
+DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
+
+
+def is_traced(value: Any) -> bool:
+    """Whether `value` is a stand-in for a device tensor, and so has no data."""
+    if not isinstance(value, Tensor):
+        return False
+    return isinstance(value, FunctionalTensor | FakeTensor) or torch._is_functional_tensor(value)
+
+
+def tracer() -> Any:
+    return proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+
+
+def node_of(tensor: Tensor) -> fx.Node | None:
+    """The node that holds a traced tensor's present value."""
+    slot = proxy_tensor.get_proxy_slot(latest_value(tensor), tracer(), None)
+    return None if slot is None else slot.proxy.node
+
+
+def saving_values() -> AbstractContextManager:
+    """Make autograd save each tensor's value and not the tensor, so that any in-place write may follow."""
+
+    def pack(tensor: Tensor) -> tuple[bool, Tensor]:
+        return isinstance(tensor, FunctionalTensor), latest_value(tensor)
+
+    def unpack(saved: tuple[bool, Tensor]) -> Tensor:
+        functional, value = saved
+        return FunctionalTensor.to_functional(value) if functional else value
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+def next_autograd_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def autograd_number(step: Any) -> int:
+    return step._sequence_nr()
+
+
+def ignoring_subclasses() -> AbstractContextManager:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict, dict]:
+    """The dicts in which a module keeps its own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Stop schedulers from warning that `optimizer.step()` was never called. The device takes the steps."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def stop_workers(loader: torch.utils.data.DataLoader) -> None:
+    iterator, loader._iterator = loader._iterator, None
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()  # type: ignore[union-attr]
+
+
+@contextmanager
+def unvalidated_distributions() -> Iterator[None]:
+    """`torch.distributions` checks its arguments with Python `if`s on their values."""
+    with _replaced(Distribution, _validate_args=False):
+        yield
+
+
+@contextmanager
+def redirected_checkpoints(boundary: Callable[[], None]) -> Iterator[None]:
+    """Make `torch.utils.checkpoint` run its function once, between two calls of `boundary`.
+
+    Left alone it would trace the function again for the backward pass, with other dropout masks.
+    """
+
+    def around(*args: Any, **kwargs: Any) -> Iterator[None]:
+        boundary()
+        yield
+        boundary()
+
+    def reentrant(function: Callable, preserve_rng_state: bool, *args: Any) -> Any:
+        boundary()
+        result = function(*args)
+        boundary()
+        return result
+
+    replacements = {
+        "_checkpoint_without_reentrant_generator": around,
+        "CheckpointFunction": SimpleNamespace(apply=reentrant),
+    }
+    with _replaced(torch.utils.checkpoint, **replacements):
+        yield
+
+
+@contextmanager
+def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    originals = {name: getattr(owner, name) for name in attributes}
+    try:
+        for name, value in attributes.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in originals.items():
+            setattr(owner, name, value)

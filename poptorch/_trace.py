@@ -1,0 +1,125 @@
+"""What is known while `forward` runs for the compiler: the module and block it is in, and the losses it has marked."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import Tensor, fx
+
+from ipu_dynamo.compiler import annotate
+from ipu_dynamo.torch_internals import outside_capture
+from poptorch._errors import located, user_line
+from poptorch._strategies import Place
+from poptorch._torch_internals import next_autograd_number, node_of
+from poptorch.options import Options
+
+_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A tensor that one of PopTorch's ops singled out, and the user's line that did so."""
+
+    value: Tensor
+    node: fx.Node
+    line: str
+
+    @staticmethod
+    def of(tensor: Tensor) -> Mark:
+        value = tensor.clone()  # Later in-place arithmetic on `tensor` must not reach the marked value.
+        node = node_of(value)
+        assert node is not None
+        return Mark(value, node, user_line())
+
+
+class Trace:
+    def __init__(self, options: Options, training: bool) -> None:
+        self.options = options
+        self.training = training
+        self.losses: list[Mark] = []
+        self.overlapped_inputs: list[Mark] = []
+        self.overlapped_outputs: list[Mark] = []
+        self.host_functions: list[Any] = []
+        self.convolutions = 0
+        self.in_multi_conv = False
+        self.next_block_id = 0
+        self.between_blocks = False
+        # The IPU of each run of consecutive ops.
+        self.route: list[int] = []
+        self.places: dict[str, Place] = {}
+        self.notes: dict[str, Any] = {}
+        self._annotation = ExitStack()
+        self._history: list[tuple[int, dict[str, Any]]] = []
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            with self._annotation:
+                self.note(phase="forward", segment=0, ipu=0, stage=0)
+                yield
+        finally:
+            _current.reset(token)
+
+    def note(self, **changes: Any) -> None:
+        """Change the notes that nodes are stamped with from here on."""
+        self.notes = self.notes | changes
+        self._history.append((next_autograd_number(), self.notes))
+        self._stamp(self.notes)
+
+    def note_backward_of(self, autograd_number: int, *_: Any) -> None:
+        """Stamp what an autograd node emits with the notes of the forward op that made it."""
+        index = bisect_right(self._history, autograd_number, key=lambda entry: entry[0]) - 1
+        self._stamp(self._history[index][1] | {"phase": "backward"})
+
+    def _stamp(self, notes: dict[str, Any]) -> None:
+        self._annotation.close()
+        self._annotation.enter_context(annotate(**notes))
+
+    def begin_block(self, user_id: Any, ipu_id: int | None) -> None:
+        if user_id is None:
+            user_id, self.next_block_id = self.next_block_id, self.next_block_id + 1
+        place = self.options.execution_strategy.place(str(user_id), ipu_id, self.places)
+        self.places[str(user_id)] = place
+        self.between_blocks = False
+        if place.ipu != self.notes["ipu"] and int(self.options._Popart.options.get("autoRecomputation", 0)):
+            self.begin_segment()
+        self.note(**asdict(place))
+
+    def begin_segment(self) -> None:
+        """What the ops so far computed is recomputed for the backward pass, unless later ops read it."""
+        self.note(segment=self.notes["segment"] + 1)
+
+    def record_op(self) -> None:
+        if self.between_blocks:
+            raise located(
+                "This op is in no block: a `with poptorch.Block` has ended and no other has begun.",
+                "Move it into a block, or use poptorch.Block.start, which lasts until the next block.",
+            )
+        if self.route[-1:] != [self.notes["ipu"]]:
+            self.route.append(self.notes["ipu"])
+
+
+def current_trace() -> Trace | None:
+    return _current.get()
+
+
+@contextmanager
+def on_the_host() -> Iterator[None]:
+    """Step out of the trace, to run the user's code on real tensors."""
+    token = _current.set(None)
+    try:
+        with outside_capture():
+            yield
+    finally:
+        _current.reset(token)
+
+
+def isRunningOnIpu() -> bool:
+    """Whether the calling code is being compiled for the device, as opposed to running on the host."""
+    return _current.get() is not None

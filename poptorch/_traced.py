@@ -1,0 +1,167 @@
+"""Run `forward` once, on stand-ins for one micro-batch, and keep it and its backward pass as a graph."""
+
+import threading
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ipu_dynamo.compiler import capture
+from ipu_dynamo.plan import Compute
+from poptorch import _names as names
+from poptorch import _torch_internals as internals
+from poptorch._arguments import Call, Signature
+from poptorch._batching import Batching
+from poptorch._errors import located
+from poptorch._graphs import is_constant
+from poptorch._hooks import compile_hooks
+from poptorch._interception import Interception
+from poptorch._losses import final_loss
+from poptorch._modules import following_modules, substituted
+from poptorch._overlap import check_overlap
+from poptorch._recomputation import recompute_segments
+from poptorch._trace import Trace
+from poptorch._trees import Tree, flatten
+from poptorch.options import Options
+
+# Tracing rebinds a model's tensors, and some of torch's own globals.
+_one_at_a_time = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Spec:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Spec":
+        return Spec(tuple(tensor.shape), tensor.dtype)
+
+    def meta(self, requires_grad: bool = False) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta", requires_grad=requires_grad)
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+@dataclass
+class Traced:
+    """A model as a graph of one micro-batch. It is all that a saved executable needs of the model's code."""
+
+    # Reads weights, inputs and the loss scale; writes outputs, gradients, the loss and what changed in place.
+    compute: Compute
+    training: bool
+    batching: Batching
+    arguments: Tree
+    # The whole call's tensors, by their paths among the arguments.
+    inputs: dict[str, Spec]
+    results: Tree
+    # For each output, whether it is the same on every run.
+    constant_outputs: list[bool]
+    # Parameters and buffers as one replica holds them.
+    weights: dict[str, Spec]
+    # For weights that differ among replicas, the group of each replica.
+    groups: dict[str, tuple[int, ...]]
+    # The IPU of each pipeline stage along `forward`.
+    route: list[int]
+    host_functions: list[Any] = field(default_factory=list)
+
+
+def trace_model(
+    model: nn.Module,
+    weights: Mapping[str, Tensor],
+    groups: dict[str, tuple[int, ...]],
+    call: Call,
+    options: Options,
+    training: bool,
+) -> Traced:
+    batching, signature = Batching.of(options), Signature(model.forward)
+    arguments, inputs = flatten(signature.bind(call))
+    specs = {name: _replica_spec(name, tensor, groups.get(name)) for name, tensor in weights.items()}
+    variables = {
+        names.weight(name): spec.meta(training and weights[name].requires_grad) for name, spec in specs.items()
+    }
+    for index, (path, tensor) in enumerate(inputs):
+        variables[names.input(index)] = Spec(batching.chunk_shape(tensor.shape, path), tensor.dtype).meta()
+    if training:
+        variables[names.LOSS_SCALE] = Spec((), torch.float32).meta()
+    trace = Trace(options, training)
+    results: list[Tree] = []
+
+    def run(live: dict[str, Tensor]) -> dict[str, Tensor]:
+        stand_ins = {id(tensor): live[names.weight(name)] for name, tensor in weights.items()}
+        chunks = [live[names.input(index)] for index in range(len(inputs))]
+        spelt = signature.respell(arguments.build(iter(chunks)), like=call)
+        with trace.active(), torch.set_grad_enabled(training), substituted(model, stand_ins):
+            with (
+                following_modules(model, trace),
+                internals.unvalidated_distributions(),
+                internals.redirected_checkpoints(trace.begin_segment),
+                internals.saving_values() if training else nullcontext(),
+                Interception(trace, stand_ins),
+            ):
+                tree, outputs = flatten(model(*spelt.args, **spelt.kwargs))
+            results.append(tree)
+            tensors = [stand_ins.get(id(tensor), tensor) for _, tensor in outputs]
+            check_overlap(trace, tensors)
+            written = {names.output(i): t if internals.is_traced(t) else t.clone() for i, t in enumerate(tensors)}
+            return written | (_backward(trace, live, weights) if training else {})
+
+    with _one_at_a_time, compile_hooks():
+        compute = capture(run, variables)
+    if trace.notes["segment"] and training:
+        placeholders = compute.graph.graph.find_nodes(op="placeholder")
+        recompute_segments(compute.graph, set(placeholders[: len(weights)]))
+    outputs: list[fx.Node] = compute.graph.graph.output_node().args[0]  # type: ignore[assignment]
+    constant = [is_constant(node) for name, node in zip(compute.writes, outputs) if names.is_output(name)]
+    input_specs = {path: Spec.of(tensor) for path, tensor in inputs}
+    return Traced(
+        compute,
+        training,
+        batching,
+        arguments,
+        input_specs,
+        results[0],
+        constant,
+        specs,
+        groups,
+        trace.route,
+        trace.host_functions,
+    )
+
+
+def _replica_spec(name: str, tensor: Tensor, groups: tuple[int, ...] | None) -> Spec:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise located(f"{name} has no values yet.", "Load the model's weights, or call a lazy model once on the host.")
+    if groups is None:
+        return Spec.of(tensor)
+    if tensor.shape[:1] != (max(groups) + 1,):
+        raise located(
+            f"{name} has the shape {list(tensor.shape)}, but its replicas form {max(groups) + 1} groups.",
+            "Give it a first dimension with one entry for each group.",
+        )
+    return Spec(tuple(tensor.shape[1:]), tensor.dtype)
+
+
+def _backward(trace: Trace, live: dict[str, Tensor], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The loss, and its scaled gradient for every weight that it depends on."""
+    loss = final_loss(trace.losses)
+    trainable = {name: live[names.weight(name)] for name in weights if live[names.weight(name)].requires_grad}
+    if not (loss.requires_grad and trainable):
+        return {names.LOSS: loss}
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        step = pending.pop()
+        if step is not None and step not in seen:
+            seen.add(step)
+            step.register_prehook(partial(trace.note_backward_of, internals.autograd_number(step)))
+            pending += [following for following, _ in step.next_functions]
+    trace.note(phase="backward")
+    seed = live[names.LOSS_SCALE].to(loss.dtype).expand(loss.shape)
+    gradients = torch.autograd.grad(loss, list(trainable.values()), seed, allow_unused=True)
+    found = {names.gradient(name): gradient for name, gradient in zip(trainable, gradients) if gradient is not None}
+    return found | {names.LOSS: loss}

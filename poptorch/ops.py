@@ -1,0 +1,183 @@
+"""PopTorch's own operations. All of them also work in eager mode."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from ipu_dynamo import control_flow
+from poptorch._errors import located
+from poptorch._graphs import is_copy
+from poptorch._torch_internals import is_traced, node_of
+from poptorch._trace import current_trace
+from poptorch._trees import tensors_in
+from poptorch.enums import MatMulSerializationMode, MultiConvPlanType
+
+__all__ = [
+    "Attribute",
+    "MultiConv",
+    "NameScope",
+    "cond",
+    "dynamic_slice",
+    "dynamic_update",
+    "for_loop",
+    "nop",
+    "recomputationCheckpoint",
+    "serializedMatMul",
+    "set_available_memory",
+]
+
+
+def for_loop(count: int, body: Callable, inputs: list[Tensor]) -> list[Tensor]:
+    """Run `inputs = body(*inputs)` `count` times, as a loop on the device. The caller's tensors do not change."""
+    if not isinstance(inputs, list):
+        raise ValueError(f"for_loop takes its inputs as a list of tensors, not as a {type(inputs).__name__}.")
+    for index, value in enumerate(inputs):
+        if not isinstance(value, Tensor):
+            raise ValueError(f"for_loop takes a list of tensors, but item {index} is a {type(value).__name__}.")
+    return control_flow.repeat(count, body, _by_value(inputs))
+
+
+def cond(
+    condition: Tensor, then_body: Callable, then_inps: Sequence[Any], else_body: Callable, else_inps: Sequence[Any]
+) -> list[Tensor]:
+    """Run one of two bodies on its inputs, choosing on the device. Their writes to those inputs stay inside."""
+    return control_flow.cond(
+        condition,
+        lambda: tensors_in(then_body(*_by_value(then_inps))),
+        lambda: tensors_in(else_body(*_by_value(else_inps))),
+    )
+
+
+def _by_value(values: Sequence[Any]) -> list[Any]:
+    return [value.clone() if isinstance(value, Tensor) else value for value in values]
+
+
+def dynamic_slice(tensor: Tensor, dim: int, start: Tensor | int, size: int, step: int = 1) -> Tensor:
+    """`tensor[start : start + size : step]` along `dim`, for a `start` that is known only at run time."""
+    return tensor.index_select(dim, _window(tensor, dim, start, size, step))
+
+
+def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor | int, size: int) -> Tensor:
+    """A copy of `input` with `src` in place of `start : start + size` along `dim`."""
+    window = [size if axis == dim % input.dim() else extent for axis, extent in enumerate(input.shape)]
+    if list(src.shape) != window or src.dtype != input.dtype:
+        raise located(
+            f"dynamic_update got a {src.dtype} source of shape {list(src.shape)}.",
+            f"It must be {input.dtype}, of shape {window}, like the window that it replaces.",
+        )
+    return input.index_copy(dim, _window(input, dim, start, size, 1), src)
+
+
+def _window(tensor: Tensor, dim: int, start: Tensor | int, size: int, step: int) -> Tensor:
+    if not 0 < size <= tensor.shape[dim] or step < 1:
+        raise located(
+            f"A window of {size} elements with step {step} does not fit a dimension of {tensor.shape[dim]}.",
+            "Its size and step are at least 1, and its size is at most the dimension's.",
+        )
+    return torch.arange(0, size, step) + (start.reshape(()).long() if isinstance(start, Tensor) else start)
+
+
+def recomputationCheckpoint(*tensors: Any) -> Any:
+    """Its arguments, which training keeps. What was computed since the last checkpoint is recomputed, not kept."""
+    if trace := current_trace():
+        trace.begin_segment()
+    return tensors[0] if len(tensors) == 1 else tensors
+
+
+def nop(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> Tensor:
+    """`tensor`. In estimates, the op that made it may use this share of the IPU's memory."""
+    if not 0 <= available_memory_proportion <= 1:
+        raise ValueError(f"The available memory proportion is from 0 to 1, not {available_memory_proportion!r}.")
+    node = node_of(tensor) if current_trace() and is_traced(tensor) else None
+    while node is not None:
+        node.meta["notes"] = node.meta.get("notes", {}) | {"available_memory_proportion": available_memory_proportion}
+        # A layer's result is often a view of its product, or the sum of that and a bias.
+        node = node.all_input_nodes[0] if is_copy(node) or node.target is torch.ops.aten.add.Tensor else None
+    return tensor
+
+
+def serializedMatMul(
+    lhs: Tensor, rhs: Tensor, mode: MatMulSerializationMode, factor: int = 0, keep_precision: bool = False
+) -> Tensor:
+    """`lhs @ rhs`. Serializing saves memory on an IPU; here the compiler divides every product as it sees fit."""
+    MatMulSerializationMode(mode)
+    return torch.matmul(lhs, rhs)
+
+
+class NameScope:
+    """Adds a name to the module that the enclosed ops are listed under in profiles."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._outer: list[str] = []
+
+    def __enter__(self) -> None:
+        if trace := current_trace():
+            self._outer.append(trace.notes.get("module", ""))
+            trace.note(module=f"{self._outer[-1]}.{self._name}".lstrip("."))
+
+    def __exit__(self, *exception: Any) -> None:
+        if trace := current_trace():
+            trace.note(module=self._outer.pop())
+
+
+class Attribute:
+    """PopART attributes for the enclosed ops. They have no effect here."""
+
+    def __init__(self, **attributes: Any) -> None:
+        self.attributes = attributes
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: Any) -> None:
+        pass
+
+
+class MultiConv:
+    """Encloses convolutions that an IPU would plan together. Its settings are stored, and have no effect here."""
+
+    def __init__(self) -> None:
+        self.settings: dict[str, Any] = {}
+        self._convolutions_before = 0
+
+    def _set(self, **settings: Any) -> Self:
+        self.settings |= settings
+        return self
+
+    def availableMemoryProportions(self, value: float | Sequence[float]) -> Self:
+        return self._set(available_memory_proportions=value)
+
+    def partialsTypes(self, value: torch.dtype | Sequence[torch.dtype]) -> Self:
+        return self._set(partials_types=value)
+
+    def enableConvDithering(self, value: bool | Sequence[bool]) -> Self:
+        return self._set(enable_conv_dithering=value)
+
+    def planType(self, value: MultiConvPlanType) -> Self:
+        return self._set(plan_type=MultiConvPlanType(value))
+
+    def perConvReservedTiles(self, value: int) -> Self:
+        return self._set(per_conv_reserved_tiles=value)
+
+    def cycleBackOff(self, value: float) -> Self:
+        return self._set(cycle_back_off=value)
+
+    def __enter__(self) -> None:
+        if trace := current_trace():
+            if trace.in_multi_conv:
+                raise located("One MultiConv is inside another.", "Close the first before opening the second.")
+            trace.in_multi_conv, self._convolutions_before = True, trace.convolutions
+
+    def __exit__(self, exception_type: type | None, *details: Any) -> None:
+        if trace := current_trace():
+            trace.in_multi_conv = False
+            if exception_type is None and trace.convolutions == self._convolutions_before:
+                raise located("This MultiConv holds no convolution.", "Remove it, or move the convolutions inside.")
