@@ -57,7 +57,7 @@ _COERCIONS: dict[int, Callable[[Any], Any]] = {
 }
 
 
-def make_attribute(name: str, value: Any, kind: Any) -> list[AttributeProto]:
+def make_attribute(name: str, value: Any, kind: Any, may_be_empty: bool = False) -> list[AttributeProto]:
     """The attribute in a list, which is empty if `value` is `None` or empty: that asks for the default."""
     if value is None:
         return []
@@ -66,7 +66,9 @@ def make_attribute(name: str, value: Any, kind: Any) -> list[AttributeProto]:
     except (AttributeError, KeyError, TypeError, ValueError):
         expected = AttributeProto.AttributeType.Name(int(kind))
         raise popart_exception(f"The attribute {name} is of the type {expected}, and cannot be {value!r}.") from None
-    return [] if isinstance(coerced, list) and not coerced else [onnx.helper.make_attribute(name, coerced)]
+    if isinstance(coerced, list) and not coerced:
+        return [AttributeProto(name=name, type=int(kind))] if may_be_empty else []
+    return [onnx.helper.make_attribute(name, coerced)]
 
 
 def infer_attribute(name: str, value: Any) -> list[AttributeProto]:

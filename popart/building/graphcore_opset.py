@@ -17,7 +17,9 @@ FLOAT, INT, INTS, STRING = AttributeProto.FLOAT, AttributeProto.INT, AttributePr
 _REDUCTION_NAMES = {ReductionType.Sum: "Sum", ReductionType.Mean: "Mean", ReductionType.NoReduction: "None"}
 
 
-def _operator(op_type: str, *attributes: Attribute, inputs: int | tuple[int, int] = 1, outputs: int = 1) -> Operator:
+def _operator(
+    op_type: str, *attributes: Attribute, inputs: int | tuple[int, int] = 1, outputs: int | None = 1
+) -> Operator:
     fewest, most = (inputs, inputs) if isinstance(inputs, int) else inputs
     return Operator(op_type, attributes, outputs, range(fewest, most + 1), GRAPHCORE)
 
@@ -37,6 +39,14 @@ _OPERATORS = {
         *map(_operator, _UNARY),
         *(_operator(op_type, inputs=2) for op_type in _BINARY),
         _operator("Abort", inputs=(0, 1), outputs=0),
+        _operator(
+            "BatchNormalization",
+            Attribute("epsilon", FLOAT, 1e-5),
+            Attribute("momentum", FLOAT, 0.9),
+            inputs=5,
+            outputs=None,
+        ),
+        _operator("GroupedGather", Attribute("axis", INT, 0), Attribute("group_size", INT, 1), inputs=2),
         _operator("Bucketize", Attribute("right", INT, 0), inputs=2),
         _operator("DepthToSpace", Attribute("blocksize", INT), Attribute("mode", STRING, "DCR")),
         _operator("DynamicAdd", *_BLOCK, inputs=3),
@@ -166,9 +176,11 @@ class GraphcoreOpset(Opset):
     def _refuse(self, *arguments: Any, **named: Any) -> NoReturn:
         raise popart_exception("This operator of ai.graphcore is not supported.")
 
-    ctcloss = ctcbeamsearchdecoder = groupedgather = groupedscatterreduce = packedDataBlock = _refuse
-    sequenceslice = splinebasis = splineweighting = normalize_image = batchnormalization = _refuse
+    ctcloss = ctcbeamsearchdecoder = groupedscatterreduce = packedDataBlock = _refuse
+    sequenceslice = splinebasis = splineweighting = normalize_image = _refuse
 
     def _add(self, op_type: str, inputs: Sequence[str], count: int, name: str, **given: tuple[Any, int]) -> list[str]:
-        attributes = [each for key, (value, kind) in given.items() for each in make_attribute(key, value, kind)]
+        attributes = [
+            each for key, (value, kind) in given.items() for each in make_attribute(key, value, kind, may_be_empty=True)
+        ]
         return self._draft.add_node(op_type, inputs, count, attributes, name, GRAPHCORE)

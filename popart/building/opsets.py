@@ -26,6 +26,8 @@ class Attribute:
     parameter: str | None = None
     convert: Callable[[Any], Any] = lambda value: value
     by_keyword: bool = False
+    # Whether an empty list means something else than the default.
+    may_be_empty: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Operator:
             attributes = []
             for each in self.attributes:
                 if (value := given.get(each.parameter or each.name)) is not None:
-                    attributes += make_attribute(each.name, each.convert(value), each.kind)
+                    attributes += make_attribute(each.name, each.convert(value), each.kind, each.may_be_empty)
             count = given.get("num_outputs", self.outputs)
             outputs = draft.add_node(
                 self.op_type, inputs, count, attributes, given.get("debugContext", ""), self.domain
@@ -127,6 +129,9 @@ def _describe(schema: onnx.defs.OpSchema) -> Operator:
     for name, formal in sorted(schema.attributes.items(), key=lambda item: (not item[1].required, item[0])):
         default = read_attribute(formal.default_value, {}) if formal.default_value.type else None
         default = REQUIRED if formal.required else default
-        attributes.append(Attribute(name, int(formal.type), default, by_keyword=name == "auto_pad"))
+        may_be_empty = formal.required or schema.name.startswith("Reduce")
+        attributes.append(
+            Attribute(name, int(formal.type), default, by_keyword=name == "auto_pad", may_be_empty=may_be_empty)
+        )
     outputs = schema.min_output if schema.min_output == schema.max_output else None
     return Operator(schema.name, attributes, outputs, range(schema.min_input, schema.max_input + 1))

@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from torch import Tensor
@@ -72,7 +73,8 @@ class Scope:
                 cause = None if isinstance(error, popart_exception) else error
                 raise popart_exception(f"{node}{f', given {given}' if given else ''}: {error}") from cause
             for name, value in zip(node.outputs, outputs):
-                self.bind(name, value)
+                if name:
+                    self.bind(name, value)
 
     def _run_subgraph(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         if len(arguments) != len(graph.inputs):
@@ -169,10 +171,20 @@ def _result_types(call: Call) -> dict[int, DataType]:
             raise popart_exception(f"its input {formal.name} is required.")
         if value is not None and formal.is_homogeneous:
             expected = bound.setdefault(formal.type_str, value.type)
-            if narrowed(expected) != narrowed(value.type):
+            if narrowed(expected) == narrowed(value.type):
+                continue
+            if _scales_half(call):
+                bound[formal.type_str] = DataType.FLOAT16
+            elif call.node.op_type != "BatchNormalization":  # Its statistics may be wider than its data.
                 raise popart_exception(f"{expected.name} and {value.type.name} cannot be mixed. Cast one of them.")
     names = [formal_outputs[min(index, len(formal_outputs) - 1)].type_str for index in range(call.output_count)]
     return {index: bound[name] for index, name in enumerate(names) if name in bound}
+
+
+def _scales_half(call: Call) -> bool:
+    """PopART lets one FLOAT number multiply a FLOAT16 tensor."""
+    sizes = {value.type: value.tensor.numel() for value in call.inputs if value}
+    return call.node.op_type == "Mul" and DataType.FLOAT16 in sizes and sizes.get(DataType.FLOAT) == 1
 
 
 def _inline(call: Call) -> list[Value]:
@@ -186,7 +198,8 @@ def _inline(call: Call) -> list[Value]:
     scope.values.update(zip(body.inputs, call.inputs))
     absent = set(body.inputs) - {name for name, value in scope.values.items() if value}
     scope.run([replace(node, inputs=tuple("" if x in absent else x for x in node.inputs)) for node in body.nodes])
-    return [scope[inner] if outer else scope.values.get(inner) for inner, outer in zip(body.outputs, call.node.outputs)]  # type: ignore[misc]
+    # An output that the node leaves out may not have been computed.
+    return [scope[inner] if outer else constant(np.zeros(0)) for inner, outer in zip(body.outputs, call.node.outputs)]
 
 
 def _round_to_half(x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ipu_dynamo.compiler import annotate
 from ipu_dynamo.plan import Compute
 from popart import names
 from popart.data_flow import DataFlow
@@ -16,6 +17,7 @@ from popart.importer.interpreter import Scope
 from popart.importer.values import Context, Value, constant
 from popart.options import SessionOptions
 from popart.planning.model import Model
+from popart.planning.recomputation import BACKWARD, recompute
 from popart.planning.update import Update
 from popart.planning.variables import Tensors, accumulated, anchored, capture_what_is_read, received, stand_in, stored
 from popart.tensor_info import TensorInfo, data_type
@@ -38,7 +40,9 @@ class MicroBatch:
     trained: list[str] = field(default_factory=list)
 
     def capture(self) -> Compute:
-        return capture_what_is_read(self._step, self._stand_ins())
+        compute = capture_what_is_read(self._step, self._stand_ins())
+        recompute(compute, {received(name) for name in self.model.inputs})
+        return compute
 
     def capture_update(self) -> Compute:
         """The update as a step of its own, for when gradients are accumulated first."""
@@ -120,7 +124,8 @@ class MicroBatch:
         if not sources or not loss.requires_grad:
             return {}
         seed = update.loss_scale(variables).to(loss.dtype).expand_as(loss)
-        found = torch.autograd.grad(loss, list(sources.values()), seed, allow_unused=True)
+        with annotate(**{BACKWARD: True}):
+            found = torch.autograd.grad(loss, list(sources.values()), seed, allow_unused=True)
         return {name: gradient for name, gradient in zip(sources, found) if gradient is not None}
 
     def _publish(self, values: Mapping[str, Value]) -> Tensors:

@@ -1,5 +1,6 @@
 """A model as a session sees it: the nodes that it needs, their inputs' shapes, and the weights."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from popart.importer.graph import BROADCAST, GRAPHCORE, Node, needed_for, read_g
 from popart.importer.interpreter import check_supported
 from popart.tensor_info import InputShapeInfo, TensorInfo
 
+_TORCH_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _SIDE_EFFECTS = ("PrintTensor", "CopyVarUpdate", "Abort")
 
 
@@ -26,7 +29,8 @@ class Model:
     # Every initializer, saved optimizer state included; and the names of those that the run reads.
     initializers: dict[str, np.ndarray]
     weights: list[str]
-    # Initializers that stand for numbers in the model's source code, and are not trained.
+    # Initializers that are not trained; and those among them that are just numbers from the model's source code.
+    untrained: frozenset[str]
     literals: frozenset[str]
 
 
@@ -38,6 +42,7 @@ def read_model(proto: onnx.ModelProto, wanted: Collection[str], shapes: InputSha
     nodes = needed_for(wanted, graph.nodes, {node for node in graph.nodes if _has_side_effect(node, training)})
     read = {*wanted, *(name for node in nodes for name in node.reads())}
     declared = {value.name: value for value in proto.graph.input if value.name in graph.inputs}
+    roles = _exported_roles(proto.graph, graph.initializers)
     return Model(
         nodes,
         functions,
@@ -46,7 +51,8 @@ def read_model(proto: onnx.ModelProto, wanted: Collection[str], shapes: InputSha
         frozenset(name for name, value in declared.items() if BROADCAST in [each.key for each in value.metadata_props]),
         dict(graph.initializers),
         [name for name in graph.initializers if name in read],
-        frozenset(),
+        frozenset(name for name, role in roles.items() if role != "PARAMETER"),
+        frozenset(name for name, role in roles.items() if not role and graph.initializers[name].size == 1),
     )
 
 
@@ -69,6 +75,24 @@ def input_info(value: onnx.ValueInfoProto, shapes: InputShapeInfo) -> TensorInfo
             "Give one in the session's inputShapeInfo."
         )
     return TensorInfo(element_type, sizes)
+
+
+def _exported_roles(graph: onnx.GraphProto, initializers: Collection[str]) -> dict[str, str]:
+    """What each initializer was in PyTorch, if `torch.onnx.export` says: "PARAMETER", "BUFFER", or nothing.
+
+    That exporter stores constants as initializers too, and training the 0.5 of a GELU is never what is meant.
+    """
+    signature = {entry.key: entry.value for entry in graph.metadata_props}.get(_TORCH_SIGNATURE)
+    if signature is None:
+        return {}
+    roles = {target: role for role, target in re.findall(r": (PARAMETER|BUFFER) target='([^']*)'", signature)}
+    origins = {
+        each.name: re.findall(r"'([^']*)'", entry.value)
+        for each in (*graph.value_info, *graph.initializer)
+        for entry in each.metadata_props
+        if entry.key == _FOLDED_FROM
+    }
+    return {name: max(roles.get(origin, "") for origin in [name, *origins.get(name, ())]) for name in initializers}
 
 
 def _has_side_effect(node: Node, training: bool) -> bool:

@@ -13,6 +13,7 @@ from popart.errors import popart_exception
 from popart.importer import graph
 from popart.importer.graph import Node
 from popart.options import SessionOptions
+from popart.planning.recomputation import STRETCH, stretches
 from popart.planning.variables import stored
 
 Notes = dict[Node, dict[str, Any]]
@@ -34,6 +35,8 @@ def place(nodes: Sequence[Node], weights: Mapping[str, np.ndarray], options: Ses
         note |= {name: node.hints[hint] for hint, name in read.items() if hint in node.hints}
         if "partials" in note:
             note["partials"] = partials_type(note["partials"])
+    for node, stretch in stretches(nodes, options.autoRecomputation).items():
+        notes[node][STRETCH] = stretch
     if mode == VirtualGraphMode.Auto:
         _share_out(nodes, weights, ipus, notes)
     return notes

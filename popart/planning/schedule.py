@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from ipu_dynamo.compiler import capture
-from ipu_dynamo.plan import Branch, Compute, Plan, Receive, Repeat, Send, State, Step, Stream, walk
+from ipu_dynamo.plan import Compute, Plan, Receive, Repeat, State, Step, Stream, walk
 from popart import names
 from popart.data_flow import DataFlow
 from popart.enums import AnchorReturnTypeId, DataType, SyntheticDataMode
@@ -17,15 +15,14 @@ from popart.importer.element_types import storage, transport
 from popart.importer.values import Context
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
+from popart.planning.anchors import Collector, zero_out
 from popart.planning.micro_batch import MicroBatch
 from popart.planning.model import Model
 from popart.planning.placement import Notes
 from popart.planning.ports import Port, Ports
 from popart.planning.update import MICRO_BATCHES_DONE, Update, changeable_settings
-from popart.planning.variables import Tensors, accumulated, anchored, received, stand_in, stored
+from popart.planning.variables import accumulated, anchored, received, stand_in, stored
 from popart.tensor_info import TensorInfo, data_type
-
-_BATCHES_DONE = "count:batches"
 
 
 @dataclass(frozen=True)
@@ -63,19 +60,19 @@ def schedule(
         anchors[name] = _port(name, anchored(name), micro.infos[name], counts, replicas)
 
     sent = anchors if options.syntheticDataMode == SyntheticDataMode.Off else {}
-    collector = _Collector(flow, sent)
+    collector = Collector(flow, sent)
     batch: list[Step] = [Receive(port.stream, port.stream.name) for port in inputs.values()]
     batch += [work, *collector.after(work)]
     if update is not None:
         zeroed = [*map(accumulated, micro.trained), *[MICRO_BATCHES_DONE] * (MICRO_BATCHES_DONE in work.writes)]
         totals = {name: x for name, x in work.results().items() if name in zeroed}
         batch = [
-            *_zeros(totals),
+            *zero_out(totals),
             Repeat(accumulations, batch),
             update,
             *_repeat(accumulations, collector.after(update)),
         ]
-    steps = [*collector.start(), *_repeat(batches, [*collector.next_batch(), *batch]), *collector.finish()]
+    steps = [*collector.start(), *_repeat(batches, batch), *collector.finish()]
 
     variables, first_values = {name: stored(name) for name in model.weights}, {}
     for weight in micro.trained:
@@ -101,7 +98,7 @@ def _micro_batch(
 ) -> MicroBatch:
     update, watched = None, set()
     if optimizer is not None:
-        arrays = {name: model.initializers[name] for name in model.weights if name not in model.literals}
+        arrays = {name: model.initializers[name] for name in model.weights if name not in model.untrained}
         weights = {name: stand_in(array.shape, storage(data_type(array.dtype))) for name, array in arrays.items()}
         candidates = {name: weight for name, weight in weights.items() if weight.is_floating_point()}
         update = Update(optimizer, options, candidates, model.initializers)
@@ -161,59 +158,3 @@ def _state(steps: Sequence[Step], kept: set[str], settings: set[str]) -> dict[st
 
 def _repeat(count: int, body: list[Step]) -> list[Step]:
     return [Repeat(count, body)] if count > 1 and body else body
-
-
-def _zeros(like: Tensors) -> list[Step]:
-    if not like:
-        return []
-    return [capture(lambda _: {name: torch.zeros(x.shape, dtype=x.dtype) for name, x in like.items()}, {})]
-
-
-class _Collector:
-    """The steps that bring each anchor to the host, as its return type asks."""
-
-    def __init__(self, flow: DataFlow, ports: Mapping[str, Port]) -> None:
-        self.streams: dict[AnchorReturnTypeId, list[Stream]] = {kind: [] for kind in AnchorReturnTypeId}
-        self.periods: dict[str, int] = {}
-        for name, port in ports.items():
-            self.streams[flow.art(name).id()].append(port.stream)
-            if flow.art(name).id() == AnchorReturnTypeId.EveryN:
-                self.periods[port.stream.name] = flow.art(name).rp()
-        self.totals = {
-            f"sum:{each.name}": stand_in(each.shape, torch.promote_types(each.dtype, _sum_type(each.dtype)))
-            for each in self.streams[AnchorReturnTypeId.Sum]
-        }
-        self.counter = {_BATCHES_DONE: stand_in((), torch.int64)} if self.periods else {}
-
-    def start(self) -> list[Step]:
-        return _zeros(self.totals | self.counter)
-
-    def next_batch(self) -> list[Step]:
-        def advance(variables: Tensors) -> Tensors:
-            done = variables[_BATCHES_DONE] + 1
-            return {_BATCHES_DONE: done} | {f"due:{name}": done % period == 0 for name, period in self.periods.items()}
-
-        return [capture(advance, self.counter)] if self.periods else []
-
-    def after(self, compute: Compute) -> list[Step]:
-        """What to do with the anchors that `compute` has just written."""
-        every, periodic, summed = (
-            [stream for stream in self.streams[kind] if stream.name in compute.writes]
-            for kind in (AnchorReturnTypeId.All, AnchorReturnTypeId.EveryN, AnchorReturnTypeId.Sum)
-        )
-        steps: list[Step] = [Send(stream.name, stream) for stream in every]
-        steps += [Branch(f"due:{stream.name}", [Send(stream.name, stream)]) for stream in periodic]
-        if summed:
-            pairs = {f"sum:{stream.name}": stream.name for stream in summed}
-            operands = {total: self.totals[total] for total in pairs}
-            operands |= {stream.name: stand_in(stream.shape, stream.dtype) for stream in summed}
-            steps.append(capture(lambda v: {total: v[total] + v[term] for total, term in pairs.items()}, operands))
-        return steps
-
-    def finish(self) -> list[Step]:
-        finals = [Send(stream.name, stream) for stream in self.streams[AnchorReturnTypeId.Final]]
-        return [*finals, *(Send(f"sum:{stream.name}", stream) for stream in self.streams[AnchorReturnTypeId.Sum])]
-
-
-def _sum_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype.is_floating_point else torch.int64

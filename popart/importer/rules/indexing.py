@@ -12,7 +12,7 @@ from popart.importer.rules.registry import along, axis_of, require, rule, single
 from popart.importer.values import Value
 
 Ints = Sequence[int]
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 _GRAPHCORE_REDUCTIONS = {
     ScatterReduction.Sum: "sum",
     ScatterReduction.Max: "amax",
@@ -36,6 +36,19 @@ def gather(x: Tensor, indices: Value, *, axis: int = 0) -> Tensor:
     if axis == 0 and x.dim() == 2:
         return F.embedding(positions, x)
     return x.index_select(axis, positions.flatten()).reshape(x.shape[:axis] + positions.shape + x.shape[axis + 1 :])
+
+
+@rule("GroupedGather", domain=GRAPHCORE)
+def grouped_gather(x: Tensor, indices: Tensor, *, axis: int = 0, group_size: int = 1) -> Tensor:
+    """A separate gather for each entry of the first axis."""
+    axis = axis_of(x, axis)
+    if group_size == 1 and axis == 0:
+        return gather(x, Value.of(indices))
+    require(axis > 0 and len(x) == len(indices) == group_size, f"both inputs need a first axis of {group_size} groups.")
+    shape = [group_size if each == 0 else -1 if each == axis else 1 for each in range(x.dim())]
+    positions = _from_front(indices, x.shape[axis]).reshape(shape)
+    picked = x.gather(axis, positions.expand([-1 if each == axis else size for each, size in enumerate(x.shape)]))
+    return picked.reshape(x.shape[:axis] + indices.shape[1:] + x.shape[axis + 1 :])
 
 
 @rule("GatherElements")

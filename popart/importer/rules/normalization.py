@@ -13,7 +13,8 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-@rule("BatchNormalization", ignored=("is_test",))
+@rule("BatchNormalization", foldable=False, ignored=("is_test",))
+@rule("BatchNormalization", domain=GRAPHCORE, foldable=False)
 def batch_normalization(
     x: Tensor,
     scale: Tensor,
@@ -26,25 +27,29 @@ def batch_normalization(
     spatial: int = 1,
     training_mode: int = 0,
     call: Call,
-) -> list[Tensor]:
+) -> list[Tensor | Value]:
+    """ONNX keeps the biased variance as its running statistic, and Graphcore's operator the unbiased, like PyTorch."""
     require(x.dim() >= 2, "its input needs a batch axis and a channel axis.")
     shape = x.shape[1:2] if spatial else x.shape[1:]
     # Where two nodes share statistics, the second continues from the first.
     running = [call.context.updates.get(each.weight or "", each.tensor).detach() for each in (mean, variance)]
     for name, parameter in zip(("scale", "bias", "mean", "variance"), (scale, bias, *running)):
         require(parameter.shape == shape, f"its {name} must have the shape {list(shape)}.")
+    if not x.numel():
+        return [x, mean, variance, mean, variance]
     data = x if spatial else x.flatten(1)
     scale, bias, *running = (_wide(each).flatten() for each in (scale, bias, *running))
     if not training_mode and call.output_count == 1:
         return [F.batch_norm(_wide(data), running[0], running[1], scale, bias, eps=epsilon).reshape(x.shape)]
 
     y, batch_mean, _ = torch.native_batch_norm(_wide(data), scale, bias, None, None, True, 0.0, epsilon)
-    batch_variance = _wide(data.detach()).var([0, *range(2, data.dim())], correction=0)
+    batch_variance = _wide(data.detach()).var([0, *range(2, data.dim())], correction=int(call.node.domain == GRAPHCORE))
     batch = [batch_mean.detach(), batch_variance]
     updated = [(momentum * old + (1 - momentum) * new).reshape(shape) for old, new in zip(running, batch)]
     for target, value in zip((mean, variance), updated):
         call.context.update(target, value)
-    return [y.reshape(x.shape), *updated, *(each.reshape(shape) for each in batch)]
+    statistics = zip([*updated, *batch], [mean, variance] * 2)
+    return [y.reshape(x.shape), *(Value.of(each.reshape(shape).to(like.tensor.dtype)) for each, like in statistics)]
 
 
 @rule("InstanceNormalization", rounds=True)

@@ -29,12 +29,12 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    require(a.dim() == b.dim() == 2, "it multiplies matrices.")
-    a, b = a.T if transA else a, b.T if transB else b
-    if c is not None and alpha == beta == 1:
+    require(a.dim() >= 1 and b.dim() == 2, "its second input must be a matrix.")
+    a, b = a.mT if transA and a.dim() > 1 else a, b.T if transB else b
+    if c is not None and alpha == beta == 1 and a.dim() == 2:
         return torch.addmm(c, a, b)
     product = a @ b if alpha == 1 else alpha * (a @ b)
-    return product if c is None else product + (beta * c).expand_as(product)
+    return product if c is None or beta == 0 else product + (c if beta == 1 else beta * c).expand_as(product)
 
 
 @rule("Einsum", rounds=True)

@@ -52,7 +52,9 @@ def reduce_(
     x: Tensor, axes: Sequence[int] | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0, call: Call
 ) -> Tensor:
     function = _REDUCTIONS[call.node.op_type]
-    chosen = [axis_of(x, axis) for axis in axes or range(0 if noop_with_empty_axes else x.dim())]
+    # PopART reads an attribute that is present and empty as no axes at all.
+    none_by_default = noop_with_empty_axes or "axes" in call.node.attributes
+    chosen = [axis_of(x, axis) for axis in axes or range(0 if none_by_default else x.dim())]
     if not chosen:
         return function(x[None], [0])[0]
     result = function(x, chosen)
@@ -90,6 +92,15 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return x.argmax(axis, keepdim=True) == along(torch.arange(x.shape[axis]), axis, x.dim())
 
 
+def _precise_log_softmax(x: Tensor, axis: int) -> Tensor:
+    """Keeps the digits of log-probabilities near zero, by leaving the largest term, 1, out of the sum."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    shifted = wide - wide.detach().amax(axis, keepdim=True)
+    largest = (shifted == 0).to(wide.dtype)
+    rest = (shifted.exp() - largest).sum(axis, keepdim=True) + (largest.sum(axis, keepdim=True) - 1)
+    return shifted - rest.log1p()
+
+
 _SOFTMAXES: dict[str, Callable[[Tensor, int], Tensor]] = {
     "Softmax": torch.softmax,
     "LogSoftmax": torch.log_softmax,
@@ -101,6 +112,7 @@ _SOFTMAXES: dict[str, Callable[[Tensor, int], Tensor]] = {
 def softmax(x: Tensor, *, axis: int | None = None, call: Call) -> Tensor:
     function = _SOFTMAXES[call.node.op_type]
     if call.version >= 13:
+        function = _precise_log_softmax if function is torch.log_softmax and x.numel() else function
         return function(x, axis_of(x, -1 if axis is None else axis))
     axis = 1 if axis is None else axis
     if axis in (-1, x.dim() - 1):

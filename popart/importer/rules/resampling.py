@@ -95,7 +95,7 @@ def _source_positions(mode: str, length: int, size: int, scale: float, region: t
     """Where in the input each element of the output lies."""
     index, exact_size = np.arange(size, dtype=np.float64), length * scale
     centres = (index + 0.5) / scale - 0.5
-    corners = index * (length - 1) / (exact_size - 1) if exact_size > 1 else None
+    corners = index * (length - 1) / (size - 1) if size > 1 else None
     start, end = region
     positions = {
         "half_pixel": centres,

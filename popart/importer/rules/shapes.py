@@ -165,12 +165,14 @@ def pad(
     margins = dict(zip(axes, zip(pads, pads[len(axes) :])))
     if mode == "constant":
         amounts = [amount for axis in reversed(range(x.dim())) for amount in margins.get(axis, (0, 0))]
-        if not isinstance(value, Value):
-            return F.pad(x, amounts, value=value)
-        if value.number() is not None:
-            return F.pad(x, amounts, value=value.number())
-        inside = F.pad(torch.ones_like(x, dtype=torch.bool), amounts)
-        return torch.where(inside, F.pad(x, amounts), value.tensor.reshape(()))
+        # Growing comes first, since a negative pad may cut into the other side's padding.
+        grow, cut = [max(amount, 0) for amount in amounts], [min(amount, 0) for amount in amounts]
+        if not isinstance(value, Value) or value.number() is not None:
+            grown = F.pad(x, grow, value=value.number() if isinstance(value, Value) else value)
+        else:
+            inside = F.pad(torch.ones_like(x, dtype=torch.bool), grow)
+            grown = torch.where(inside, F.pad(x, grow), value.tensor.reshape(()))
+        return F.pad(grown, cut) if any(cut) else grown
     require(mode in ("edge", "reflect", "wrap"), f"{mode!r} is not a padding mode.")
     for axis, (before, after) in margins.items():
         if before or after:

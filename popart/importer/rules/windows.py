@@ -187,16 +187,24 @@ def average_pool(
     strides: Ints = (),
 ) -> Tensor:
     windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    if len(windows) < 3 and _pools_natively(windows) and all(each.dilation == 1 for each in windows):
-        pool = F.avg_pool1d if len(windows) == 1 else F.avg_pool2d
-        strides, padding = [each.stride for each in windows], [each.before for each in windows]
+    strides = [each.stride for each in windows]
+    pool = (F.avg_pool1d, F.avg_pool2d, None)[len(windows) - 1] if set(dilations) <= {1} else None
+    if pool and _pools_natively(windows):
+        padding = [each.before for each in windows]
         return pool(x, list(kernel_shape), strides, padding, count_include_pad=bool(count_include_pad))
-    y = _padded(x.to(torch.promote_types(x.dtype, torch.float32)), windows)
-    for axis, window in enumerate(windows, start=2):
-        counted = F.pad(y.new_ones(window.length), [window.before, window.after], value=count_include_pad)
-        counts = torch.stack(window.taps(F.pad(counted, [0, window.overhang]), 0)).sum(0)
-        y = sum(window.taps(y, axis)) / along(counts, axis, y.dim())
-    return y
+
+    def means(padded: Tensor) -> Tensor:
+        if pool:
+            return pool(padded, list(kernel_shape), strides)
+        for axis, window in enumerate(windows, start=2):
+            padded = sum(window.taps(padded, axis)) / window.size  # type: ignore[assignment]
+        return padded
+
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    pads_only = [replace(each, overhang=0) for each in windows]
+    overhang_only = [replace(each, before=0, after=0) for each in windows]
+    counted = _padded(_padded(wide.new_ones(1, 1, *x.shape[2:]), pads_only, count_include_pad), overhang_only)
+    return means(_padded(wide, windows)) / means(counted)
 
 
 @rule("GlobalAveragePool", rounds=True)
