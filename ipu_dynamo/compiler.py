@@ -1,15 +1,37 @@
 """The whole pipeline, and all that front ends use of it."""
 
-from collections.abc import Mapping
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
-from torch import Tensor
+from torch import Tensor, fx
 
+import ipu_dynamo.lowering.rules  # noqa: F401  (importing registers them)
+from ipu_dynamo.device.executable import Executable
+from ipu_dynamo.lowering.functions import Choices, lower_function
+from ipu_dynamo.lowering.llvm.code import COMPILING
+from ipu_dynamo.lowering.llvm.target import current_target
+from ipu_dynamo.lowering.plans import lower_plan
+from ipu_dynamo.lowering.registry import RULES
 from ipu_dynamo.passes.decompositions import decompositions
 from ipu_dynamo.passes.functionalize import Function, functionalize
+from ipu_dynamo.passes.layouts import state_orders
+from ipu_dynamo.passes.pipeline import duplicate, optimize
 from ipu_dynamo.passes.provenance import annotate, user_frame
-from ipu_dynamo.plan import Compute
+from ipu_dynamo.passes.signature import extract_signature
+from ipu_dynamo.plan import Compute, Plan, walk
+from ipu_dynamo.program import Interface, Program
+from ipu_dynamo.torch_internals import OpOverload, outside_capture
 
-__all__ = ["annotate", "capture", "user_frame"]
+__all__ = ["Choices", "Executable", "annotate", "capture", "compile_graph", "compile_plan", "user_frame"]
+
+_STACK_DEPTH = 10_000  # a fused expression is built by one Python call inside another
+
+
+@functools.cache
+def decomposition_table() -> dict[OpOverload, Callable]:
+    return decompositions(kept=RULES)
 
 
 def capture(function: Function, variables: Mapping[str, Tensor]) -> Compute:
@@ -18,4 +40,40 @@ def capture(function: Function, variables: Mapping[str, Tensor]) -> Compute:
     It is called with a dict of stand-ins that have the shape, dtype and `requires_grad` of `variables`, which may be
     meta tensors. It may change them in place and call `torch.autograd.grad`. It returns further variables to write.
     """
-    return functionalize(function, variables, decompositions(()))
+    return functionalize(function, variables, decomposition_table())
+
+
+def compile_plan(plan: Plan) -> Executable:
+    with _compiling():
+        steps = dict.fromkeys(step for step in walk(plan.steps) if isinstance(step, Compute))
+        graphs = {step: _stamped_copy(step.graph, number) for number, step in enumerate(steps)}
+        for module in graphs.values():
+            optimize(module)
+        return Executable(lower_plan(plan, graphs, state_orders(plan, graphs), current_target()), plan)
+
+
+def compile_graph(module: fx.GraphModule, choices: Choices) -> tuple[Program, Interface]:
+    """Compile an ATen graph whose only mutations are `copy_`s to its inputs, as AOT autograd gives them."""
+    with _compiling():
+        module = _stamped_copy(module, 0)
+        signature = extract_signature(module.graph, choices.first_saved)
+        optimize(module)
+        return lower_function(module, signature, choices, current_target())
+
+
+def _stamped_copy(module: fx.GraphModule, number: int) -> fx.GraphModule:
+    """Kernels name the nodes that they came from by these stamps."""
+    for node in module.graph.nodes:
+        node.meta["origin"] = f"{number}.{node.name}"
+    return duplicate(module)
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    with COMPILING, outside_capture():
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _STACK_DEPTH))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)

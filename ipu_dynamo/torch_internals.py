@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._decomp import _core_aten_decompositions_post_autograd as core_aten_decompositions
+from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes as outside_capture
+from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "FakeTensor",
@@ -21,16 +25,33 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
+    "PythonPrinter",
+    "TracingContext",
+    "aot_autograd",
+    "assert_size_stride",
+    "attach_graph",
     "core_aten_decompositions",
     "decomposition_table",
+    "empty_strided",
     "enable_python_dispatcher",
     "latest_value",
     "outside_capture",
+    "profiler_is_on",
     "pytree",
     "reparametrize_module",
     "reporting_compilation",
     "schema",
 ]
+
+
+empty_strided = torch._C._dynamo.guards._empty_strided_cpu
+assert_size_stride = torch._C._dynamo.guards.assert_size_stride
+profiler_is_on = torch._C._autograd._profiler_enabled
+
+
+def attach_graph(module: torch.fx.GraphModule, graph: torch.fx.Graph) -> None:
+    """`module.graph = graph`, without the time that generating its Python code takes."""
+    module._graph, graph.owning_module = graph, module
 
 
 def latest_value(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,97 @@
+"""The `torch.compile` entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ipu_dynamo.compiler import Choices, compile_graph, decomposition_table
+from ipu_dynamo.device.function import DeviceFunction
+from ipu_dynamo.lowering.sizes import FUNCTIONS, SYMBOLIC_TYPES
+from ipu_dynamo.recurrent import loop_recurrent_layers
+from ipu_dynamo.segments import needs_host_between, run_in_segments
+from ipu_dynamo.torch_internals import TracingContext, aot_autograd, outside_capture
+
+__all__ = ["backend"]
+
+_OPTIONS = ("freeze",)
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`options={"freeze": True}` promises that, without gradients, parameters and buffers no longer change."""
+    unknown = [name for name in options or () if name not in _OPTIONS]
+    if unknown or mode not in (None, "default"):
+        given = f"option {unknown[0]!r}" if unknown else f"mode {mode!r}"
+        raise ValueError(
+            f"The ipu backend has no {given}. It has no modes, and its options are: {', '.join(_OPTIONS)}."
+        )
+    freeze = bool((options or {}).get("freeze"))
+    saved_strides: dict = {}
+
+    def inference(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        metadata = TracingContext.get().fw_metadata
+        weights = set(metadata.static_input_indices) if freeze else set()
+        return compile_function(graph, Choices(frozen=sorted(weights - _written_inputs(graph))))
+
+    def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        first_saved = TracingContext.get().fw_metadata.num_forward
+        return compile_function(graph, Choices(first_saved=first_saved, saved_strides=saved_strides))
+
+    def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        return compile_function(graph, Choices(saved_strides=saved_strides), is_guarded=False)
+
+    loop_recurrent_layers(module)
+    return aot_autograd(
+        inference_compiler=inference,
+        fw_compiler=forward,
+        bw_compiler=backward,
+        decompositions=decomposition_table(),
+        keep_inference_input_mutations=True,
+    )(module, example_inputs)
+
+
+def _written_inputs(module: fx.GraphModule) -> set[int]:
+    written = {
+        node.args[0] for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    }
+    return {number for number, node in enumerate(module.graph.find_nodes(op="placeholder")) if node in written}
+
+
+def compile_function(
+    module: fx.GraphModule, choices: Choices = Choices(), is_guarded: bool = True
+) -> Callable[..., Any]:  # noqa: B008
+    """Compile an ATen graph into a function of a list of arguments. Unless `is_guarded`, their strides may vary."""
+    if needs_host_between(module):
+        return run_in_segments(module, lambda segment: compile_function(segment, is_guarded=False))
+    program, interface = compile_graph(module, choices)
+    frozen = [number for number in choices.frozen if number in interface.inputs] if program.preparation else []
+    with outside_capture():
+        return DeviceFunction(program, interface, module, _symbols(module), FUNCTIONS, frozen, not is_guarded)
+
+
+def _symbols(module: fx.GraphModule) -> dict[str, str]:
+    """For each run-time size, the Python expression that reads it from `args`."""
+    places: list[tuple[Any, str]] = []
+    strides = []
+    for number, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        value = node.meta.get("val")
+        if isinstance(value, torch.Tensor):
+            places += [(size, f"args[{number}].size({dim})") for dim, size in enumerate(value.shape)]
+            strides += [(stride, f"args[{number}].stride({dim})") for dim, stride in enumerate(value.stride())]
+            strides.append((value.storage_offset(), f"args[{number}].storage_offset()"))
+        else:
+            places.insert(0, (value, f"args[{number}]"))
+    symbols: dict[str, str] = {}
+    for value, place in places + strides:
+        if isinstance(value, SYMBOLIC_TYPES) and value.node.expr.is_Symbol:
+            symbols.setdefault(str(value.node.expr), place)
+    return symbols

@@ -1,0 +1,1 @@
+"""The emulated IPU: memory, streams, replicas, threads and counters."""

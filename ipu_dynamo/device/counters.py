@@ -1,0 +1,64 @@
+"""What the device measures about each call, and who is listening. Times are seconds on `time.monotonic`'s clock."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ipu_dynamo.program import HostCall, Origin, Program, RunKernel
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The transfers of one stream or argument during a call."""
+
+    name: str
+    to_device: bool
+    count: int
+    bytes: int
+    # The start and end of each chunk's copy. Empty under torch.compile, whose tensors are used where they are.
+    spans: list[tuple[float, float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    kernel: RunKernel
+    runs: int
+    seconds: float  # over all runs
+    first_start: float
+
+
+@dataclass(frozen=True)
+class HostCallTime:
+    call: HostCall
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class CallRecord:
+    program: Program
+    source: object  # the plan or graph that the program was compiled from
+    start: float
+    end: float
+    threads: int
+    native_calls: int
+    kernels_run: int
+    traffic: list[Traffic]
+    host_calls: list[HostCallTime]
+    kernel_times: list[KernelTime]  # empty unless a listener asked for them
+
+
+@dataclass(frozen=True, eq=False)
+class Listener:
+    on_call: Callable[[CallRecord], None]
+    times_kernels: bool = False
+
+
+# While this is empty, a call records only its timestamps.
+LISTENERS: list[Listener] = []
+
+
+def report_host_call(name: str, source: str, start: float, end: float) -> None:
+    """Count an op that ran on the host between two programs."""
+    for listener in list(LISTENERS):
+        call = HostCall(name, lambda: (), (), (), source, Origin((name,)))
+        listener.on_call(CallRecord(Program(), None, start, end, 1, 0, 0, [], [HostCallTime(call, start, end)], []))

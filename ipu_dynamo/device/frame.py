@@ -1,0 +1,137 @@
+"""One running call: its registers, and the Python side of host calls and failures."""
+
+import struct
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ipu_dynamo import program as p
+from ipu_dynamo.device import threads
+from ipu_dynamo.device.counters import HostCallTime, KernelTime
+from ipu_dynamo.device.encoding import Encoding
+from ipu_dynamo.device.memory import Block, tensor_at
+from ipu_dynamo.device.runner import LINE, Slot, Stop, runner
+
+_NANOSECOND = 1e-9
+_REGISTERS, _POSITION, _STOP = int(Slot.REGISTERS), int(Slot.POSITION), int(Slot.STOP)
+_FINISHED = int(Stop.FINISHED)
+_FIRST_HOST_TENSOR = 8 * (_REGISTERS + p.FIRST_FREE_REGISTER)
+
+
+class Frame:
+    """Frames are reused from call to call, so a call writes only what has changed."""
+
+    def __init__(self, encoding: Encoding, shared: Block, state: Block) -> None:
+        self.encoding, self.program = encoding, encoding.program
+        self._memory = _aligned_words(_REGISTERS + encoding.register_count)
+        self._words = words = memoryview(self._memory).cast("B").cast("q")
+        self._address = self._memory.ctypes.data
+        self._pack_addresses = struct.Struct(f"{self.program.host_tensors}q").pack_into
+        self._enter = runner().enter
+        self._quotas = _aligned_words(0)
+        self._shared, self._state = shared.address, state.address
+        self.setting: object = None
+        self.host_calls: list[HostCallTime] = []
+        self.native_calls = 1
+
+        words[Slot.CODE], words[Slot.WORK] = encoding.address, runner().work.address
+        words[Slot.CLOCK_GETTIME], words[Slot.SCHED_YIELD] = map(threads.c_function, ("clock_gettime", "sched_yield"))
+        words[Slot.PARALLEL], words[Slot.THREAD_NUMBER], words[Slot.TEAM_SIZE] = threads.pool()
+        words[Slot.FIRST_COUNTER], words[Slot.LAST_COUNTER] = encoding.counters.start, encoding.counters.stop
+
+    def configure(self, sizes: Sequence[int], arena: Block, team: int) -> None:
+        """`sizes` holds the arena's bytes, a thread's scratch bytes and then the values of the program's sizes."""
+        words, registers = self._words, self._words[_REGISTERS:]
+        arena_bytes, scratch_bytes, *values = sizes
+        for register, value in zip(self.program.sizes, values):
+            registers[register] = value
+        for register in self.program.arena_registers:
+            registers[register] += arena.address
+        registers[p.ARENA], registers[p.PRIVATE] = arena.address, arena.address + arena_bytes
+        registers[p.SHARED], registers[p.STATE], registers[p.REPLICA] = self._shared, self._state, 0
+        words[Slot.SCRATCH] = registers[p.PRIVATE] + self.program.private_bytes * self.program.replicas
+        words[Slot.SCRATCH_STRIDE], words[Slot.THREADS] = scratch_bytes, team
+        if len(self._quotas) < team * LINE:
+            self._quotas = _aligned_words(team * LINE)
+        words[Slot.QUOTAS] = self._quotas.ctypes.data
+
+    def run(self, addresses: Sequence[int], seed: int) -> None:
+        words = self._words
+        self._pack_addresses(self._memory, _FIRST_HOST_TENSOR, *addresses)
+        words[_REGISTERS + p.SEED] = seed
+        words[_POSITION] = 0
+        self._enter(self._address)
+        self.native_calls = 1
+        if words[_STOP] != _FINISHED:
+            self._serve()
+
+    def _serve(self) -> None:
+        """Handle the runner's stops until it finishes. Merely being back in Python lets Ctrl-C through."""
+        words, setting = self._words, self.setting
+        self.setting = None  # an error leaves the registers at some replica
+        self.host_calls = []
+        while words[_STOP] != _FINISHED:
+            if words[_STOP] == Stop.FAILED:
+                failure = self.program.failures[words[Slot.FAILURE] - 1]
+                message = failure.message.replace("{}", str(words[Slot.FAILED_VALUE]))
+                raise failure.error(f"{message}\n  {failure.source}".rstrip())
+            if words[_STOP] == Stop.HOST_CALL:
+                self._call_host(self.encoding.host_calls[words[Slot.HOST_CALL]])
+            self._enter(self._address)
+            self.native_calls += 1
+        self.setting = setting
+
+    def _value(self, operand: p.Operand) -> int:
+        return self._words[_REGISTERS + operand.register] + operand.offset
+
+    def _tensor(self, at: p.TensorAt) -> torch.Tensor:
+        shape, strides = ([self._value(size) for size in sizes] for sizes in (at.shape, at.strides))
+        return tensor_at(self._value(at.address), at.dtype, shape, strides)
+
+    def _call_host(self, call: p.HostCall) -> None:
+        start = time.monotonic()
+        arguments = [
+            self._tensor(item) if isinstance(item, p.TensorAt) else self._value(item) for item in call.arguments
+        ]
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for at, result in zip(call.results, call.function(*arguments), strict=True):
+                place = self._tensor(at)
+                if result.shape != place.shape:
+                    raise RuntimeError(
+                        f"{call.name} returned shape {list(result.shape)}, but {list(place.shape)} was promised when "
+                        f"it was compiled.\n  {call.source}"
+                    )
+                place.copy_(result)
+        self.host_calls.append(HostCallTime(call, start, time.monotonic()))
+
+    def slot(self, slot: Slot) -> int:
+        return self._words[slot]
+
+    def seconds(self, slot: Slot) -> float:
+        return self._words[slot] * _NANOSECOND
+
+    def transfers(self, stream: int) -> int:
+        first = _REGISTERS + self.encoding.cursors[stream]
+        return sum(self._words[first : first + self.program.replicas])
+
+    def spans(self, stream: int) -> list[tuple[float, float]]:
+        first = _REGISTERS + self.encoding.stamps[stream]
+        count = min(self.transfers(stream), self.program.streams[stream].length * self.program.replicas)
+        times = [time * _NANOSECOND for time in self._words[first : first + 2 * count]]
+        return list(zip(times[::2], times[1::2]))
+
+    def kernel_times(self) -> list[KernelTime]:
+        times = []
+        for kernel, register in self.encoding.timers.items():
+            spent, runs, first = self._words[_REGISTERS + register : _REGISTERS + register + 3]
+            if runs:
+                times.append(KernelTime(kernel, runs, spent * _NANOSECOND, first * _NANOSECOND))
+        return times
+
+
+def _aligned_words(count: int) -> np.ndarray:
+    words = np.zeros(count + LINE, dtype=np.int64)
+    skipped = -words.ctypes.data // 8 % LINE
+    return words[skipped : skipped + count]

@@ -1,0 +1,142 @@
+"""A compiled graph as a function: it reads the caller's tensors where they are, and returns fresh ones."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ipu_dynamo.device.counters import Traffic
+from ipu_dynamo.device.loaded import LoadedProgram
+from ipu_dynamo.device.memory import require_memory
+from ipu_dynamo.program import Alias, Allocation, Formula, Interface, Program
+from ipu_dynamo.torch_internals import assert_size_stride, empty_strided
+
+_REMEMBERED_SHAPES = 256
+_REMEMBERED_WEIGHTS = 8  # sets of frozen weights; models of one class share a graph
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+class _Sized(NamedTuple):
+    """Everything about a call that follows from its run-time sizes."""
+
+    sizes: tuple[int, ...]
+    inputs: tuple[Layout, ...]
+    allocations: tuple[Layout, ...]
+    outputs: tuple[Any, ...]  # for an Alias, None or its (shape, strides, dtype, offset)
+
+
+def _tuple(items: Any) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
+
+
+def _layout(allocation: Allocation, *more: object) -> str:
+    return _tuple((_tuple(allocation.shape), _tuple(allocation.strides), allocation.dtype, *more))
+
+
+def _output(output: object) -> str:
+    if isinstance(output, Alias):
+        return "None" if output.view is None else _layout(output.view, output.offset)
+    return output.text if isinstance(output, Formula) else "None"
+
+
+class DeviceFunction:
+    """Called with a list of arguments, as AOT autograd's boxed convention has it."""
+
+    def __init__(
+        self,
+        program: Program,
+        interface: Interface,
+        source: object,
+        symbols: Mapping[str, str],
+        namespace: Mapping[str, Any],
+        frozen: Sequence[int] = (),
+        checks_strides: bool = False,
+    ) -> None:
+        """`symbols` says how to read each run-time size from `args`, and `namespace` is what formulas may call."""
+        self.program, self.interface, self._source = program, interface, source
+        self._boxed_call = True  # on the instance, from where PyTorch's wrappers copy it
+        self._passed, self._frozen, self._checks_strides = tuple(interface.inputs), tuple(frozen), checks_strides
+        self._loaded = None if frozen else LoadedProgram(program, source)
+        self._by_weights: OrderedDict[tuple[int, ...], tuple[LoadedProgram, list[Tensor]]] = OrderedDict()
+        parts = (
+            _tuple((program.arena_bytes, program.scratch_bytes, *program.sizes.values())),
+            *(_tuple(map(_layout, layouts)) for layouts in (interface.inputs.values(), interface.allocations)),
+            _tuple(map(_output, interface.outputs)),
+        )
+        # The formulas are the compiler's own text. One expression evaluates hundreds of them in microseconds.
+        evaluate = eval(f"lambda {', '.join(symbols)}: {_tuple(parts)}", dict(namespace))
+        self._read_symbols: Callable[[Sequence[Any]], tuple] = eval(f"lambda args: {_tuple(symbols.values())}")
+        self._sized = functools.lru_cache(_REMEMBERED_SHAPES)(lambda *values: _checked(_Sized(*evaluate(*values))))
+        self._static = None if symbols else self._sized()
+
+    def __call__(self, args: list[Any]) -> list[Any]:
+        sized = self._static or self._sized(*self._read_symbols(args))
+        if self._checks_strides:
+            self._restride(args, sized)
+        allocations = [empty_strided(*layout) for layout in sized.allocations]
+        addresses = [args[number].data_ptr() for number in self._passed]
+        addresses += [tensor.data_ptr() for tensor in allocations]
+        seed = int(torch.empty((), dtype=torch.int64).random_()) if self.program.is_random else 0
+        (self._loaded or self._loaded_for(args)).call(addresses, sized.sizes, seed, lambda _: self._traffic(sized))
+        results = []
+        for output, value in zip(self.interface.outputs, sized.outputs):
+            if type(output) is Alias:
+                base = (args if output.of_input else allocations)[output.base]
+                results.append(base if value is None else _view(base, *value))
+            else:
+                results.append(value if type(output) is Formula else output)
+        args.clear()
+        return results
+
+    def _restride(self, args: list[Any], sized: _Sized) -> None:
+        """No guard stands before a backward graph, and hooks may hand it tensors in any layout."""
+        for number, (shape, strides, dtype) in zip(self._passed, sized.inputs):
+            try:
+                assert_size_stride(args[number], shape, strides)
+                if args[number].dtype is dtype:
+                    continue
+            except AssertionError:
+                pass
+            whole = tuple(slice(None) if stride else slice(1) for stride in strides)
+            original, args[number] = args[number], torch.empty_strided(shape, strides, dtype=dtype)
+            args[number][whole].copy_(original.expand(shape)[whole])
+
+    def _loaded_for(self, args: Sequence[Any]) -> LoadedProgram:
+        weights = [args[number] for number in self._frozen]
+        key = tuple([weight.data_ptr() for weight in weights])
+        if key not in self._by_weights:
+            # Holding the memory keeps other weights from turning up at the same addresses.
+            self._by_weights[key] = LoadedProgram(self.program, self._source), [weight.detach() for weight in weights]
+            if len(self._by_weights) > _REMEMBERED_WEIGHTS:
+                self._by_weights.popitem(last=False)
+        return self._by_weights[key][0]
+
+    def _traffic(self, sized: _Sized) -> list[Traffic]:
+        inputs = dict(zip(self._passed, sized.inputs))
+        moves = [(f"input {number}", True, layout) for number, layout in inputs.items() if number not in self._frozen]
+        moves += [(f"output {number}", False, layout) for number, layout in enumerate(sized.allocations)]
+        moves += [(f"input {number}", False, inputs[number]) for number in self.interface.written if number in inputs]
+        return [Traffic(name, to_device, 1, _bytes(layout)) for name, to_device, layout in moves]
+
+
+def _bytes(layout: Layout) -> int:
+    return math.prod(layout[0]) * layout[2].itemsize
+
+
+def _checked(sized: _Sized) -> _Sized:
+    require_memory(sized.sizes[0] + sum(map(_bytes, sized.allocations)))
+    return sized
+
+
+def _view(base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, offset: int) -> Tensor:
+    if dtype is base.dtype:
+        return base.as_strided(shape, strides, base.storage_offset() + offset)
+    start = base.storage_offset() * base.itemsize // dtype.itemsize + offset
+    return torch.empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, strides)

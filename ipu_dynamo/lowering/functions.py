@@ -1,0 +1,140 @@
+"""Lower a graph of `torch.compile`, whose tensors belong to the caller."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from ipu_dynamo.lowering.assemble import assemble, formula
+from ipu_dynamo.lowering.context import FROZEN, Lowering
+from ipu_dynamo.lowering.graph import lower_graph, write_back
+from ipu_dynamo.lowering.lazy import Lazy, assign, stored
+from ipu_dynamo.lowering.llvm.target import Target
+from ipu_dynamo.lowering.loops.expressions import Buffer
+from ipu_dynamo.lowering.loops.indices import Index, Shape, dot, product, typical
+from ipu_dynamo.lowering.schedule.block import close_block, open_block
+from ipu_dynamo.lowering.sizes import SYMBOLIC_TYPES, python_formula, to_index, to_scalar, to_shape
+from ipu_dynamo.lowering.work import HOST, View
+from ipu_dynamo.passes.signature import Output, Signature
+from ipu_dynamo.program import Alias, Allocation, Formula, Interface, Program, Size
+
+
+@dataclass(frozen=True)
+class Choices:
+    frozen: Collection[int] = ()  # the inputs that never change
+    first_saved: int | None = None  # outputs from here on go only to the backward graph, so any layout will do
+    saved_strides: dict[str, Shape] | None = None  # by node: a forward graph fills this in, and its backward reads it
+
+
+def lower_function(
+    module: fx.GraphModule, signature: Signature, choices: Choices, target: Target
+) -> tuple[Program, Interface]:
+    lowering = Lowering(target)
+    with lowering.active():
+        open_block(lowering)
+        builder = _FunctionLowering(lowering, module, choices)
+        values = lower_graph(module, builder.inputs)
+        outputs = builder.outputs(signature, values)
+        write_back(
+            builder.writes + [(builder.views[number], values[value]) for number, value in signature.writes.items()]
+        )
+        tasks = close_block(lowering)
+        used = {buffer for task in (*tasks, *lowering.preparation) for buffer in task.work.buffers()}
+        passed = {number: view for number, view in builder.views.items() if view.buffer in used}
+        program = assemble(lowering, tasks, [view.buffer for view in (*passed.values(), *builder.allocated)])
+    inputs = {number: _allocation(view) for number, view in passed.items()}
+    return program, Interface(inputs, tuple(signature.writes), tuple(map(_allocation, builder.allocated)), outputs)
+
+
+def _formulas(sizes: Shape) -> tuple[Size, ...]:
+    return tuple(map(formula, sizes))
+
+
+def _allocation(view: View) -> Allocation:
+    return Allocation(view.dtype, _formulas(view.shape), _formulas(view.strides))
+
+
+def host_view(name: str, dtype: torch.dtype, shape: Shape, strides: Shape) -> View:
+    span: Index = 0 if 0 in shape else 1 + dot([extent - 1 for extent in shape], strides)
+    # A dense tensor's span is its number of elements, though sizes that are formulas may hide that.
+    is_dense = typical(span) == typical(product(shape)) and 0 not in strides
+    return View(Buffer(name, dtype, product(shape) if is_dense else span, HOST), shape, strides)
+
+
+class _FunctionLowering:
+    def __init__(self, lowering: Lowering, module: fx.GraphModule, choices: Choices) -> None:
+        self.lowering, self.choices = lowering, choices
+        self.views: dict[int, View] = {}
+        self.allocated: list[View] = []
+        self.writes: list[tuple[View, Lazy]] = []
+        self.inputs = [
+            self._input(number, node) for number, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        ]
+        self._promoted: dict[Buffer, int] = {}
+
+    def _input(self, number: int, node: fx.Node) -> Any:
+        meta = node.meta.get("val")
+        if not isinstance(meta, torch.Tensor):
+            return to_scalar(meta) if isinstance(meta, SYMBOLIC_TYPES) else meta
+        chosen = self.choices.saved_strides if self.choices.first_saved is None else None
+        strides = (chosen or {}).get(node.name) or to_shape(meta.stride())
+        self.views[number] = view = host_view(f"in{number}", meta.dtype, to_shape(meta.shape), strides)
+        if number in self.choices.frozen and isinstance(view.buffer.size, int):
+            self.lowering.levels[view.buffer] = FROZEN
+        return stored(view)
+
+    def _allocate(self, x: Lazy, shape: Shape, strides: Shape) -> int:
+        view = host_view(f"out{len(self.allocated)}", x.dtype, shape, strides)
+        self.allocated.append(view)
+        self.writes.append((view, x))
+        return len(self.allocated) - 1
+
+    def outputs(self, signature: Signature, values: list[Any]) -> tuple[Any, ...]:
+        allocations: dict[int, int] = {}
+        described = []
+        for output in signature.outputs:
+            if not isinstance(output, Output):
+                is_symbolic = isinstance(output, SYMBOLIC_TYPES)
+                described.append(Formula(python_formula(output.node.expr)) if is_symbolic else output)
+            elif output.is_free:
+                described.append(self._saved(output, values[output.root]))
+            else:
+                if not output.is_input and output.root not in allocations:
+                    meta = output.root_meta
+                    allocations[output.root] = self._allocate(
+                        values[output.root], to_shape(meta.shape), to_shape(meta.stride())
+                    )
+                described.append(self._alias(output, allocations))
+        return tuple(described)
+
+    def _alias(self, output: Output, allocations: Mapping[int, int]) -> Alias:
+        base = output.root if output.is_input else allocations[output.root]
+        meta, root = output.meta, output.root_meta
+        if meta is root:
+            return Alias(output.is_input, base)
+        offset = to_index(meta.storage_offset() - root.storage_offset() * root.itemsize // meta.itemsize)
+        return Alias(
+            output.is_input,
+            base,
+            _allocation(View(Buffer("", meta.dtype), to_shape(meta.shape), to_shape(meta.stride()))),
+            formula(offset),
+        )
+
+    def _saved(self, output: Output, x: Lazy) -> Alias:
+        """Hand over the temporary that the value is in, whatever its layout."""
+        lowering = self.lowering
+        lowering.origin = x.origin
+        view = x.store()
+        if view.buffer not in lowering.blocks[-1].owned or any(typical(stride) < 0 for stride in view.strides):
+            view = lowering.allocate(x.shape, x.dtype, x.memory_order())
+            assign(view, x, stays=True)
+        if view.buffer not in self._promoted:
+            whole = View(view.buffer, (view.buffer.size,), (1,))
+            self._promoted[view.buffer] = self._allocate(stored(whole), whole.shape, whole.strides)
+        assert self.choices.saved_strides is not None
+        self.choices.saved_strides[output.name] = view.strides
+        return Alias(False, self._promoted[view.buffer], _allocation(view), formula(view.offset))

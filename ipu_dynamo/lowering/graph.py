@@ -1,0 +1,171 @@
+"""Lower an FX graph: apply each node's rule, and decide which results are worth storing."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ipu_dynamo.lowering.context import FROZEN, Unsupported, current
+from ipu_dynamo.lowering.host import lower_on_host
+from ipu_dynamo.lowering.lazy import Lazy, assign, full, stored
+from ipu_dynamo.lowering.loops.expressions import SUPPORTED_TYPES, loads_in
+from ipu_dynamo.lowering.loops.indices import typical
+from ipu_dynamo.lowering.registry import READS_MEMORY, READS_NOTHING, RULES, VIEWS
+from ipu_dynamo.lowering.schedule.fusion import combined
+from ipu_dynamo.lowering.schedule.in_place import same_places
+from ipu_dynamo.lowering.sizes import SYMBOLIC_TYPES, to_scalar, to_shape
+from ipu_dynamo.lowering.work import TEMPORARY, Copy, View
+from ipu_dynamo.passes.provenance import module_name, user_source
+from ipu_dynamo.program import Origin
+from ipu_dynamo.torch_internals import pytree
+
+_RECOMPUTED_COST = 6  # a value with several users is recomputed by each if it costs no more than this
+_GREATEST_COST = 100  # keeps kernels within the registers, and compile time linear
+
+
+def lower_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """Append the graph's tasks to the current block, and return its outputs, which may not be computed yet."""
+    lowering, graph = current(), module.graph
+    outer = lowering.origin, getattr(lowering, "node", None)
+    values: dict[fx.Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    unstored: dict[fx.Node, Origin] = {}  # the nodes that a value not yet computed stands for
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            values[node] = _attribute(operator.attrgetter(node.target)(module))
+        elif node.op == "call_function":
+            lowering.node, lowering.origin = node, _origin(node, unstored)
+            try:
+                values[node] = _lower_node(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
+            except Exception as error:
+                if hasattr(error, "add_note"):
+                    error.add_note(f"While lowering {node.format_node()}\n  {user_source(node)}")
+                raise
+            if isinstance(values[node], Lazy) and values[node].is_computed():
+                unstored[node] = lowering.origin
+    outputs = graph.output_node()
+    lowering.origin, lowering.node = outer[0], outer[1] or outputs
+    results = pytree.tree_leaves(fx.map_arg(outputs.args[0], values.__getitem__))
+    for node in outputs.all_input_nodes:
+        if node in unstored:
+            values[node].origin = unstored[node]
+    return results
+
+
+def _origin(node: fx.Node, unstored: dict[fx.Node, Origin]) -> Origin:
+    name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", str(node.target))
+    is_view = node.target in VIEWS or node.target is operator.getitem
+    origin = Origin() if is_view else Origin((name,), module_name(node), (node.meta.get("origin", node.name),))
+    for operand in node.all_input_nodes:
+        if operand in unstored:
+            origin = combined(origin, unstored[operand])
+    return origin
+
+
+def _attribute(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.numel() == 1 and value.dtype in SUPPORTED_TYPES:
+        return full(value.shape, value.item(), value.dtype)
+    return stored(current().constant(value.detach()))
+
+
+def _lower_node(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    meta = node.meta.get("val")
+    if isinstance(meta, SYMBOLIC_TYPES):
+        return to_scalar(meta)
+    if isinstance(meta, (int, float)) and not any(isinstance(arg, Lazy) and arg.numel == 1 for arg in args):
+        return meta
+    if node.target is operator.getitem:
+        result = args[0][args[1]]
+    else:
+        try:
+            result = _apply_rule(node, args, kwargs)
+        except Unsupported:
+            return lower_on_host(node, args, kwargs)
+    if isinstance(result, Lazy) and result.base is None and _is_worth_storing(node, result):
+        result.keep()
+    return result
+
+
+def _apply_rule(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    meta = node.meta.get("val")
+    tensors = [t for t in pytree.tree_leaves((args, kwargs, meta)) if isinstance(t, (Lazy, torch.Tensor))]
+    has_complex_number = any(isinstance(arg, complex) for arg in (*args, *kwargs.values()))
+    if node.target not in RULES or has_complex_number or any(t.dtype not in SUPPORTED_TYPES for t in tensors):
+        raise Unsupported
+    result = RULES[node.target](*args, **kwargs)
+    if isinstance(meta, (tuple, list)):
+        return [_conformed(*pair) for pair in zip(result, meta, strict=True)]
+    return _conformed(result, meta)
+
+
+def _conformed(result: Any, meta: Any) -> Any:
+    """Give a rule's result the node's shape and dtype."""
+    if not isinstance(meta, torch.Tensor) or result is None:
+        return result
+    shape = to_shape(meta.shape)
+    if 0 in shape:
+        return full(shape, 0, meta.dtype)
+    if not isinstance(result, Lazy):
+        return Lazy(shape, meta.dtype, lambda index: result(index).to(meta.dtype))
+    result = result.to(meta.dtype)
+    if result.shape == shape:
+        return result
+    # Sizes can be equal without being written alike.
+    return result.reindex(shape, lambda index: index) if result.ndim == len(shape) else result.reshape(shape)
+
+
+def _consumers(node: fx.Node) -> list[fx.Node]:
+    """The nodes that read the value's elements, directly or through views."""
+    found = []
+    for user in node.users:
+        if user.target in VIEWS or user.target is operator.getitem:
+            found += _consumers(user)
+        elif user.target not in READS_NOTHING and not isinstance(user.meta.get("val"), SYMBOLIC_TYPES):
+            found.append(user)
+    return found
+
+
+def _is_worth_storing(node: fx.Node, x: Lazy) -> bool:
+    if node.target in VIEWS or not x.is_computed():
+        return False
+    element, consumers = x.sample(), _consumers(node)
+    loads = loads_in(element)
+    if element.cost > _GREATEST_COST:
+        return True
+    if loads and element.cost > 1 and current().level_of(element.leaves) == FROZEN:
+        return True
+    # An op that stores its operand does so in the layout that it likes best.
+    if len(consumers) < 2 or min(consumers).target in READS_MEMORY:
+        return False
+    if any(consumer.op == "output" or consumer.target in READS_MEMORY for consumer in consumers):
+        return bool(loads) or element.cost > _RECOMPUTED_COST
+    large = {load.buffer for load in loads if 2 * typical(load.buffer.size) >= typical(x.numel)}
+    return element.cost > _RECOMPUTED_COST or len(large) > 1
+
+
+def write_back(writes: Sequence[tuple[View, Lazy]]) -> None:
+    """Append the tasks of a write table. Every value is computed from the old contents before any is copied."""
+    lowering = current()
+    copies = [(Copy(target, staged(x, target)), x.origin) for target, x in writes if x.as_view() is not target]
+    for copy, lowering.origin in copies:
+        lowering.add(copy, stays=True)
+
+
+def staged(x: Lazy, target: View) -> View:
+    """`x` in a temporary that is laid out like `target`, so that scheduling can make the two one."""
+    lowering, view = current(), x.as_view()
+    if view is not None and view.buffer in lowering.blocks[-1].owned and same_places(view, target):
+        return view
+    if x.dtype not in SUPPORTED_TYPES:
+        return x.store()
+    lowering.origin = x.origin
+    buffer = target.buffer.with_(name=f"t{lowering.number()}", kind=TEMPORARY)
+    lowering.adopt(buffer)
+    view = target.with_(buffer=buffer)
+    assign(view, x if x.shape == view.shape else x.reindex(view.shape, lambda index: index), stays=True)
+    return view

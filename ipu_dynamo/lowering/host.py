@@ -1,0 +1,90 @@
+"""An op without a rule becomes a call to PyTorch's own kernel: right, counted and shown."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import torch
+from torch import fx
+
+from ipu_dynamo.errors import CompileError
+from ipu_dynamo.lowering.context import current
+from ipu_dynamo.lowering.lazy import Lazy, assign, is_dense, stored
+from ipu_dynamo.lowering.loops.expressions import SUPPORTED_TYPES, Expr, IndexValue
+from ipu_dynamo.lowering.loops.indices import Poly, typical
+from ipu_dynamo.lowering.loops.nodes import descendants, of_type
+from ipu_dynamo.lowering.sizes import to_shape
+from ipu_dynamo.lowering.work import HostWork, View
+from ipu_dynamo.passes.provenance import user_source
+from ipu_dynamo.passes.simplify import has_effect
+from ipu_dynamo.torch_internals import pytree
+
+
+def eager_order(meta: torch.Tensor) -> list[int]:
+    """The dimensions of a traced tensor from outermost to innermost."""
+    strides = to_shape(meta.stride())
+    return sorted(range(meta.dim()), key=lambda dim: -(typical(strides[dim]) or float("inf")))
+
+
+def addressable(x: Lazy, order: list[int]) -> View:
+    """`x` in memory, in this order, at an address that the runner knows without computing."""
+    view = x.as_view()
+    if view is not None and isinstance(view.offset, int) and (x.dtype not in SUPPORTED_TYPES or is_dense(view, order)):
+        return view
+    view = current().allocate(x.shape, x.dtype, order)
+    assign(view, x)
+    return view
+
+
+def lower_on_host(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    lowering = current()
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    traced = pytree.tree_leaves(fx.map_arg((node.args, node.kwargs), lambda operand: _Boxed(operand.meta.get("val"))))
+    passed = [number for number, leaf in enumerate(leaves) if isinstance(leaf, (Lazy, Poly, Expr))]
+    arguments = tuple(_argument(leaves[number], traced[number]) for number in passed)
+    decoders = [_decoder(leaves[number], node) for number in passed]
+    template = [None if number in passed else leaf for number, leaf in enumerate(leaves)]
+
+    metas, result_structure = pytree.tree_flatten(node.meta.get("val"))
+    wanted = [number for number, meta in enumerate(metas) if isinstance(meta, torch.Tensor)]
+    if any(meta is not None and not isinstance(meta, torch.Tensor) for meta in metas):
+        raise CompileError(f"{node.target} returns a Python value that depends on the data.\n  {user_source(node)}")
+    results = {n: lowering.allocate(to_shape(metas[n].shape), metas[n].dtype, eager_order(metas[n])) for n in wanted}
+    target = node.target
+
+    def call(*values: Any) -> list[torch.Tensor]:
+        filled = list(template)
+        for number, decode, value in zip(passed, decoders, values):
+            filled[number] = decode(value)
+        args, kwargs = pytree.tree_unflatten(filled, structure)
+        returned = pytree.tree_leaves(target(*args, **kwargs))  # type: ignore[operator]
+        return [returned[number] for number in wanted]
+
+    name = str(getattr(target, "overloadpacket", getattr(target, "__name__", target)))
+    lowering.add(HostWork(name, call, arguments, tuple(results.values()), user_source(node), has_effect(node)))
+    return pytree.tree_unflatten(
+        [stored(results[n]) if n in results else None for n in range(len(metas))], result_structure
+    )
+
+
+class _Boxed:
+    """Keeps a traced value whole while a tree is flattened."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _argument(leaf: Lazy | Poly | Expr, traced: _Boxed) -> Any:
+    if isinstance(leaf, Lazy):
+        # Some of PyTorch's kernels give different answers, or none, for other strides than they were traced with.
+        return addressable(leaf, eager_order(traced.value))
+    return leaf if isinstance(leaf, Poly) else of_type(IndexValue, descendants(leaf))[0].index
+
+
+def _decoder(leaf: Lazy | Poly | Expr, node: fx.Node) -> Any:
+    if isinstance(leaf, Expr):
+        return bool if leaf.dtype == torch.bool else lambda bits: struct.unpack("d", struct.pack("q", bits))[0]
+    # Code that is not PyTorch's own may keep its argument, or write to it, and the arena is reused.
+    is_foreign = getattr(node.target, "namespace", "") not in ("aten", "prims")
+    return torch.clone if isinstance(leaf, Lazy) and is_foreign else lambda value: value

@@ -1,0 +1,266 @@
+"""Attention and its gradient, a block of queries at a time, so that the scores never leave the cache."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ipu_dynamo.lowering.kernels.packing import pack_panel
+from ipu_dynamo.lowering.kernels.register_tile import Block, Left, TileShape, multiply
+from ipu_dynamo.lowering.llvm.target import Target
+from ipu_dynamo.lowering.loops.builder import Kernel, vector_widths
+from ipu_dynamo.lowering.loops.expressions import (
+    Buffer,
+    Expr,
+    Load,
+    Operand,
+    apply,
+    constant,
+    fold_lanes,
+    function,
+    value_of,
+    where,
+)
+from ipu_dynamo.lowering.loops.indices import (
+    Axis,
+    Index,
+    ceil_divide,
+    extents,
+    lane,
+    product,
+    round_up,
+    typical,
+    unflatten,
+)
+from ipu_dynamo.lowering.loops.nodes import Node, substitute
+from ipu_dynamo.lowering.work import KernelWork
+
+_QUERY_TILES = 8  # register tiles in a block of queries
+_PIECES_PER_THREAD = 2
+
+
+class AttentionInputs(Node):
+    """Each tensor is its element at the axes. Values have as many features as queries and keys."""
+
+    axes: tuple[Axis, Axis, Axis, Axis, Axis]  # batch, head, query position, key position, feature
+    query: Expr
+    key: Expr
+    value: Expr
+    mask: Expr | None  # added to the scores
+    scale: Expr
+    is_causal: bool
+    shape: TileShape
+
+
+class _Head:
+    """What both directions need for one head: its matrices in scratch memory, and their products."""
+
+    def __init__(self, k: Kernel, inputs: AttentionInputs, batch: Index, head: Index) -> None:
+        self.k, self.inputs, self.shape = k, inputs, inputs.shape
+        self.point = k.pinned(batch), k.pinned(head)
+        _, _, self.queries, self.keys, self.features = extents(inputs.axes)
+        self.dtype, self.lanes = inputs.scale.dtype, inputs.shape.lanes
+        self.block = _QUERY_TILES * inputs.shape.rows
+        self._row_offsets = k.scratch(self.block + self.keys, torch.int64)
+        self._run_offsets = k.scratch(1, torch.int64)
+        k.store(self._run_offsets, 0, 0)
+
+    def at(self, element: Expr, query: Index = 0, key: Index = 0, feature: Index = 0) -> Expr:
+        return substitute(element, dict(zip(self.inputs.axes, (*self.point, query, key, feature))))
+
+    def put(self, place: Load, value: Expr, **position: Index) -> None:
+        located = self.at(place, **position)
+        assert isinstance(located, Load)
+        self.k.store(located.buffer, located.index, value)
+
+    def matrix(self, rows: Index, columns: Index) -> Block:
+        # The spare vector takes the padding of a row, and keeps rows out of each other's cache sets.
+        stride = round_up(columns, self.shape.columns) + self.lanes
+        return Block(self.k.scratch(rows * stride, self.dtype), 0, stride)
+
+    def copy_rows(self, element: Expr, axis: str, first: Index, count: Index, most: Index) -> Block:
+        k, rows = self.k, self.matrix(most, self.features)
+        with k.loop(count) as row:
+            for feature, _ in k.vector_loop(self.features, self.lanes):
+                k.store(
+                    rows.buffer, row * rows.stride + feature, self.at(element, **{axis: first + row}, feature=feature)
+                )
+        return rows
+
+    def transposed_keys(self, element: Expr) -> Block:
+        """Panels of `[feature][key]`."""
+        k, width = self.k, self.shape.columns
+        panels = k.scratch(round_up(self.keys, width) * self.features, self.dtype)
+        with k.loop(ceil_divide(self.keys, width)) as panel:
+            pack_panel(
+                k,
+                self.shape,
+                lambda _, feature, key: self.at(element, key=key, feature=feature).widened(),
+                (1, self.features),
+                (panel * width, self.keys),
+                Block(panels, panel * width * self.features, width),
+            )
+        return Block(panels, 0, width)
+
+    def multiply(
+        self,
+        a: Block,
+        b: Block,
+        out: Block,
+        sizes: tuple[Index, Index, Index],
+        transpose: bool = False,
+        add: Operand = 0,
+    ) -> None:
+        """`out (+)= a @ b` for `sizes` = (rows, columns, depth), with `a` transposed on request."""
+        k, width, (rows, columns, depth) = self.k, self.shape.columns, sizes
+        row_stride, step_stride = (1, a.stride) if transpose else (a.stride, 1)
+        with k.loop(rows) as row:
+            k.store(self._row_offsets, row, row * row_stride)
+        left = Left(a.buffer, self._row_offsets, self._run_offsets, rows, 1, depth, step_stride)
+        with k.loop(ceil_divide(columns, width)) as panel:
+            start = panel * width * (depth if b.stride == width else 1)
+            multiply(
+                k, self.shape, left, Block(b.buffer, start, b.stride), Block(out.buffer, panel * width, out.stride), add
+            )
+
+    def visible_keys(self, first: Index, count: Index) -> Index:
+        return self.k.shorter(self.keys, first + count) if self.inputs.is_causal else self.keys
+
+    def score(self, product: Expr, query: Index, key: Index) -> Expr:
+        score = product * self.inputs.scale
+        if self.inputs.mask is not None:
+            score += self.at(self.inputs.mask, query, key)
+        if self.inputs.is_causal:
+            score = where(value_of(key).to(torch.int32) <= value_of(query).to(torch.int32), score, -math.inf)
+        return score
+
+
+class Attention(KernelWork):
+    problem: AttentionInputs
+    out: Load
+    logsumexp: Load
+    is_trained: bool  # only the gradient needs `logsumexp`
+
+    def outputs(self) -> set[Buffer]:
+        return {self.out.buffer, self.logsumexp.buffer}
+
+    def operations(self) -> Index:
+        return product(extents(self.problem.axes)) * 4
+
+    def emit(self, k: Kernel, tile: Index, target: Target) -> Index:
+        batches, heads, *_ = extents(self.problem.axes)
+        # Each piece of a head packs the keys again, so heads are cut only as far as the threads need.
+        wanted = _PIECES_PER_THREAD * target.threads if target.threads > 1 else 1
+        pieces = -(-wanted // max(typical(batches * heads), 1))
+        batch, number, piece = unflatten(tile, (batches, heads, pieces))
+        head = _Head(k, self.problem, batch, number)
+        blocks = ceil_divide(head.queries, head.block)
+        keys = head.transposed_keys(self.problem.key)
+        values = head.copy_rows(self.problem.value, "key", 0, head.keys, head.keys)
+        scores, mixed = head.matrix(head.block, head.keys), head.matrix(head.block, head.features)
+        factors = k.scratch(head.block, head.dtype)
+
+        # Pieces take blocks in turn, which evens out a causal mask's triangle.
+        with k.loop(k.pinned(ceil_divide(blocks - piece, pieces))) as turn:
+            first = (turn * pieces + piece) * head.block
+            count = k.block_length(first, head.block, head.queries)
+            visible = head.visible_keys(first, count)
+            queries = head.copy_rows(self.problem.query, "query", first, count, head.block)
+            head.multiply(queries, keys, scores, (count, visible, head.features))
+            with k.loop(count) as row:
+                k.store(factors, row, self._exponentiate(head, scores, row, first + row, visible))
+            head.multiply(scores, values, mixed, (count, head.features, visible))
+            with k.loop(count) as row:
+                factor = k.let(factors[row])
+                for feature, _ in k.vector_loop(head.features, head.lanes):
+                    head.put(
+                        self.out,
+                        mixed.buffer[row * mixed.stride + feature] * factor,
+                        query=first + row,
+                        feature=feature,
+                    )
+        return batches * heads * pieces
+
+    def _exponentiate(self, head: _Head, scores: Block, row: Index, query: Index, visible: Index) -> Expr:
+        """Turn a row of products into unnormalized weights, and return the factor that normalizes them."""
+        k, lanes, start = head.k, head.lanes, row * scores.stride
+        peaks = {width: k.variable(constant(-math.inf, head.dtype), width) for width in vector_widths(visible, lanes)}
+        for key, width in k.vector_loop(visible, lanes):
+            score = k.let(head.score(scores.buffer[start + key], query, key))
+            k.store(scores.buffer, start + key, score)
+            k.assign(peaks[width], apply("larger", peaks[width], score))
+        if visible % lanes != 0:
+            k.store(scores.buffer, start + visible + lane(lanes), -math.inf)
+        folded = [fold_lanes("larger", peak, width) for width, peak in peaks.items()]
+        peak = apply("larger", folded[0], folded[-1])
+        peak = k.let(where(peak.eq(-math.inf), 0.0, peak))
+
+        sums = k.variable(constant(0, head.dtype), lanes)
+        for key, _ in k.vector_loop(round_up(visible, lanes), lanes):
+            weight = k.let(function("exp_of_nonpositive", scores.buffer[start + key] - peak))
+            k.store(scores.buffer, start + key, weight)
+            k.assign(sums, sums + weight)
+        # A row with every key masked gives zeros, as in eager.
+        total = fold_lanes("add", sums, lanes)
+        total = k.let(where(total.eq(0.0), 1.0, total))
+        if self.is_trained:
+            head.put(self.logsumexp, peak + function("log", total), query=query)
+        return 1.0 / total
+
+
+class AttentionGradient(KernelWork):
+    problem: AttentionInputs
+    upstream: Expr
+    logsumexp: Expr
+    row_terms: Expr  # the sum over features of upstream * output
+    gradients: tuple[Load, Load, Load]  # of the queries, keys and values
+
+    def outputs(self) -> set[Buffer]:
+        return {gradient.buffer for gradient in self.gradients}
+
+    def operations(self) -> Index:
+        return product(extents(self.problem.axes)) * 10
+
+    def emit(self, k: Kernel, tile: Index, target: Target) -> Index:
+        inputs, grid = self.problem, extents(self.problem.axes[:2])
+        head = _Head(k, inputs, *unflatten(tile, grid))
+        block, features = head.block, head.features
+        keys, values = head.transposed_keys(inputs.key), head.transposed_keys(inputs.value)
+        key_rows = head.copy_rows(inputs.key, "key", 0, head.keys, head.keys)
+        zero = constant(0, head.dtype)
+        key_sums, value_sums = (head.copy_rows(zero, "key", 0, head.keys, head.keys) for _ in range(2))
+        weights, slopes, query_sums = (
+            head.matrix(block, head.keys),
+            head.matrix(block, head.keys),
+            head.matrix(block, features),
+        )
+
+        with k.loop(ceil_divide(head.queries, block)) as number:
+            first = number * block
+            count = k.block_length(first, block, head.queries)
+            visible = head.visible_keys(first, count)
+            queries, upstream = (head.copy_rows(x, "query", first, count, block) for x in (inputs.query, self.upstream))
+            head.multiply(queries, keys, weights, (count, visible, features))
+            head.multiply(upstream, values, slopes, (count, visible, features))
+            with k.loop(count) as row:
+                for key, _ in k.vector_loop(visible, head.lanes):
+                    place, query = row * weights.stride + key, first + row
+                    score = head.score(weights.buffer[place], query, key) - head.at(self.logsumexp, query)
+                    weight = k.let(function("exp_of_nonpositive", score))
+                    slope = k.let(weight * (slopes.buffer[place] - head.at(self.row_terms, query)) * inputs.scale)
+                    k.store(weights.buffer, place, weight)
+                    k.store(slopes.buffer, place, slope)
+            head.multiply(weights, upstream, value_sums, (visible, features, count), transpose=True, add=1)
+            head.multiply(slopes, queries, key_sums, (visible, features, count), transpose=True, add=1)
+            head.multiply(slopes, key_rows, query_sums, (count, features, visible))
+            _write_rows(head, self.gradients[0], query_sums, "query", first, count)
+        _write_rows(head, self.gradients[1], key_sums, "key", 0, head.keys)
+        _write_rows(head, self.gradients[2], value_sums, "key", 0, head.keys)
+        return product(grid)
+
+
+def _write_rows(head: _Head, place: Load, rows: Block, axis: str, first: Index, count: Index) -> None:
+    with head.k.loop(count) as row:
+        for feature, _ in head.k.vector_loop(head.features, head.lanes):
+            head.put(place, rows.buffer[row * rows.stride + feature], **{axis: first + row}, feature=feature)

@@ -1,0 +1,224 @@
+"""The inner loops of every matmul, convolution and attention: a tile of sums that stays in registers.
+
+They are routines with run-time sizes, so a machine compiles each tile shape once and all kernels call it.
+The left operand is read where it lies, through two tables: an offset for each row, and an offset for each run of
+evenly spaced depth. That covers a plain matrix, a transposed one, and the windows of a convolution.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from ipu_dynamo.lowering.loops.builder import CACHE_LINE, Kernel, address_of
+from ipu_dynamo.lowering.loops.expressions import (
+    Buffer,
+    Expr,
+    Operand,
+    apply,
+    constant,
+    fma,
+    fold_lanes,
+    index_minimum,
+    shuffle,
+    value_of,
+)
+from ipu_dynamo.lowering.loops.indices import Index, ceil_divide, lane
+
+_UNROLL = 4
+DOT_COLUMNS = 4
+
+
+@dataclass(frozen=True)
+class TileShape:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+
+@dataclass(frozen=True)
+class Left:
+    """Element (row, run, step) is at `buffer[row_offsets[row] + run_offsets[run] + step * step_stride]`."""
+
+    buffer: Buffer
+    row_offsets: Buffer
+    run_offsets: Buffer
+    rows: Index
+    runs: Index
+    steps: Index
+    step_stride: Index
+
+
+@dataclass(frozen=True)
+class Block:
+    """A matrix whose columns are adjacent."""
+
+    buffer: Buffer
+    start: Index
+    stride: Index
+
+
+def multiply(
+    k: Kernel, shape: TileShape, left: Left, panel: Block, out: Block, accumulate: Operand, ahead: Expr | None = None
+) -> None:
+    """`out (+)= left @ panel`, for one tile's worth of columns. Meanwhile a panel's bytes at `ahead` are prefetched."""
+    routine = _multiply_routine(
+        shape, left.buffer.dtype, panel.buffer.dtype, left.step_stride == 1, panel.stride == shape.columns
+    )
+    tables = (address_of(table) for table in (left.buffer, left.row_offsets, left.run_offsets))
+    blocks = (part for block in (panel, out) for part in (address_of(block.buffer, block.start), block.stride))
+    prefetch = (address_of(panel.buffer, panel.start), 0) if ahead is None else (ahead, 1)
+    k.call(routine, *tables, left.rows, left.runs, left.steps, left.step_stride, *blocks, accumulate, *prefetch)
+
+
+def _matrix(k: Kernel, name: str, dtype: torch.dtype) -> Buffer:
+    return k.pointer(k.parameter(name), dtype)
+
+
+def _balanced_tiles(k: Kernel, rows: Index, tallest: int) -> Iterator[tuple[Index, int]]:
+    """Yield (first row, height) under a test for each height. Heights differ by one at most, as short tiles are slow."""
+    tiles = ceil_divide(rows, tallest)
+    done = k.variable(value_of(0))
+    with k.loop(tiles) as tile:
+        first = k.size(done)
+        height = k.let(apply("quotient", rows - first + tiles - tile - 1, tiles - tile))
+        k.assign(done, done + height)
+        for candidate in range(tallest, 0, -1):
+            with k.when(height.eq(candidate)):
+                yield first, candidate
+
+
+@functools.cache
+def _multiply_routine(
+    shape: TileShape, dtype: torch.dtype, panel_dtype: torch.dtype, adjacent_steps: bool, dense_panel: bool
+) -> Kernel:
+    k = Kernel()
+    buffer, row_offsets, run_offsets = (
+        _matrix(k, "left", dtype),
+        *(_matrix(k, n, torch.int64) for n in ("at", "run_at")),
+    )
+    rows, runs, steps, step_stride = map(k.parameter, ("rows", "runs", "steps", "step_stride"))
+    left = Left(buffer, row_offsets, run_offsets, rows, runs, steps, 1 if adjacent_steps else step_stride)
+    panel_buffer, panel_stride = _matrix(k, "panel", panel_dtype), k.parameter("panel_stride")
+    panel = Block(panel_buffer, 0, shape.columns if dense_panel else panel_stride)
+    out = Block(_matrix(k, "out", dtype), 0, k.parameter("out_stride"))
+    accumulate, ahead, prefetching = map(k.parameter, ("accumulate", "ahead", "prefetching"))
+
+    # The next panel is fetched evenly over all the tiles, so that memory is never idle and never a burst.
+    round_bytes = _UNROLL * shape.columns * panel_dtype.itemsize
+    fetches = max(1, round_bytes // (2 * CACHE_LINE))
+    advance = k.size(apply("quotient", prefetching * (round_bytes // fetches), ceil_divide(rows, shape.rows)))
+    cursor = k.variable(value_of(ahead))
+
+    for first, height in _balanced_tiles(k, rows, shape.rows):
+        tile = _Tile(k, shape, left, panel, first, height)
+        with k.loop(runs) as run:
+            start = k.read(run_offsets[run])
+            rounds = steps // _UNROLL if height >= shape.rows - 1 or height == 1 else 0
+            if rounds != 0:
+                with k.loop(rounds) as number:
+                    for step in range(_UNROLL):
+                        tile.step(start, run, number * _UNROLL + step)
+                    for _ in range(fetches):
+                        k.call("prefetch", cursor)
+                        k.assign(cursor, cursor + advance)
+            with k.loop(steps, rounds * _UNROLL) as position:
+                tile.step(start, run, position)
+        tile.finish(out, value_of(accumulate).ne(0))
+    return k
+
+
+class _Tile:
+    def __init__(self, k: Kernel, shape: TileShape, left: Left, panel: Block, first: Index, height: int) -> None:
+        self.k, self.left, self.panel, self.first = k, left, panel, first
+        self.columns = [vector * shape.lanes + lane(shape.lanes) for vector in range(shape.vectors)]
+        dtype = left.buffer.dtype
+        self.rows = [
+            k.pointer(address_of(left.buffer, k.read(left.row_offsets[first + i])), dtype) for i in range(height)
+        ]
+        self.sums = {(i, j): k.variable(constant(0, dtype), shape.lanes) for i in range(height) for j in self.columns}
+
+    def step(self, run_start: Index, run: Index, step: Index) -> None:
+        k, left = self.k, self.left
+        depth = (run * left.steps + step) * self.panel.stride
+        weights = {j: k.let(self.panel.buffer[depth + j].widened()) for j in self.columns}
+        for (i, j), total in self.sums.items():
+            k.assign(total, fma(self.rows[i][run_start + step * left.step_stride], weights[j], total))
+
+    def finish(self, out: Block, accumulate: Expr) -> None:
+        k = self.k
+        with k.when(accumulate):
+            for (i, j), total in self.sums.items():
+                k.assign(total, total + out.buffer[(self.first + i) * out.stride + j])
+        for (i, j), total in self.sums.items():
+            k.store(out.buffer, (self.first + i) * out.stride + j, total)
+
+
+def dot_rows(k: Kernel, shape: TileShape, left: Left, right: Block, columns: Index, out: Block) -> None:
+    """`out = left @ right.T` where both are adjacent along the depth. With few rows this beats packing `right`."""
+    routine = _dot_routine(shape, left.buffer.dtype, right.buffer.dtype)
+    blocks = (part for block in (right, out) for part in (address_of(block.buffer, block.start), block.stride))
+    k.call(routine, address_of(left.buffer), address_of(left.row_offsets), left.rows, columns, left.steps, *blocks)
+
+
+@functools.cache
+def _dot_routine(shape: TileShape, dtype: torch.dtype, right_dtype: torch.dtype) -> Kernel:
+    k, lanes = Kernel(), shape.lanes
+    left, row_offsets = _matrix(k, "left", dtype), _matrix(k, "at", torch.int64)
+    rows, columns, depth = map(k.parameter, ("rows", "columns", "depth"))
+    right, right_stride = _matrix(k, "right", right_dtype), k.parameter("right_stride")
+    out, out_stride = _matrix(k, "out", dtype), k.parameter("out_stride")
+    vector_bytes = lanes * right_dtype.itemsize
+
+    with k.loop(ceil_divide(columns, DOT_COLUMNS)) as group:
+        # A group past the last column repeats it, and its results land in the padding of `out`.
+        starts = [index_minimum(group * DOT_COLUMNS + j, columns - 1) * right_stride for j in range(DOT_COLUMNS)]
+        weights = [k.pointer(address_of(right, start), right_dtype) for start in starts]
+        cursor = k.variable(address_of(right, (group + 1) * DOT_COLUMNS * right_stride))
+        advance = k.size(apply("quotient", DOT_COLUMNS * vector_bytes, ceil_divide(rows, shape.rows)))
+        for first, height in _balanced_tiles(k, rows, shape.rows):
+            inputs = [k.pointer(address_of(left, k.read(row_offsets[first + i])), dtype) for i in range(height)]
+            sums = [[k.variable(constant(0, dtype), lanes) for _ in weights] for _ in inputs]
+            with k.loop(depth // lanes) as vector:
+                position = vector * lanes + lane(lanes)
+                values = [k.let(row[position]) for row in inputs]
+                for j, column in enumerate(weights):
+                    weight = k.let(column[position].widened())
+                    for value, totals in zip(values, sums):
+                        k.assign(totals[j], fma(value, weight, totals[j]))
+                k.call("prefetch", cursor)
+                k.assign(cursor, cursor + advance)
+            for i, (row, totals) in enumerate(zip(inputs, sums)):
+                result = k.variable(_sum_each(list(totals), lanes), DOT_COLUMNS)
+                with k.loop(depth, depth // lanes * lanes) as position:
+                    k.assign(result, fma(row[position], _join([w[position].widened() for w in weights]), result))
+                k.store(out, (first + i) * out_stride + group * DOT_COLUMNS + lane(DOT_COLUMNS), result)
+    return k
+
+
+def _join(scalars: list[Expr]) -> Expr:
+    low, high = (shuffle(a, b, 1, (0, 1)) for a, b in (scalars[:2], scalars[2:]))
+    return shuffle(low, high, 2, range(4))
+
+
+def _sum_each(vectors: list[Expr], lanes: int) -> Expr:
+    """The sums of four vectors, as one vector of four."""
+    if lanes < 4:
+        return _join([fold_lanes("add", vector, lanes) for vector in vectors])
+
+    def add_neighbours(a: Expr, b: Expr) -> Expr:
+        evens = [group + source + pick for group in range(0, lanes, 4) for source in (0, lanes) for pick in (0, 2)]
+        return shuffle(a, b, lanes, evens) + shuffle(a, b, lanes, [even + 1 for even in evens])
+
+    total, width = add_neighbours(add_neighbours(*vectors[:2]), add_neighbours(*vectors[2:])), lanes
+    while width > 4:
+        total = shuffle(total, total, width, range(width // 2)) + shuffle(total, total, width, range(width // 2, width))
+        width //= 2
+    return total

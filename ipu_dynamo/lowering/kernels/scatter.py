@@ -1,0 +1,76 @@
+"""Loops whose iterations depend on each other along some axes: scattered updates and running totals."""
+
+from __future__ import annotations
+
+import torch
+
+from ipu_dynamo.lowering.llvm.target import Target
+from ipu_dynamo.lowering.loops.builder import Kernel
+from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, Load, apply, identity_of
+from ipu_dynamo.lowering.loops.indices import Axis, Index, ceil_divide, extents, product, stride_along, unflatten
+from ipu_dynamo.lowering.loops.nodes import substitute
+from ipu_dynamo.lowering.work import KernelWork
+
+_VECTORS_PER_TILE = 16
+
+
+class Ordered(KernelWork):
+    """Different points of the `parallel` axes write different elements. The `serial` axes run in order."""
+
+    parallel: tuple[Axis, ...]
+    serial: tuple[Axis, ...]
+    target: Load
+    value: Expr
+    combine: str | None
+
+    def outputs(self) -> set[Buffer]:
+        return {self.target.buffer}
+
+    def operations(self) -> Index:
+        return product(extents(self.parallel + self.serial)) * (self.value.cost + 4)
+
+    def _tile(self, tile: Index, block: int) -> tuple[dict[Axis, Index], Axis, Index, Index]:
+        """(the tile's point, the axis that vectors run along, the tile's block of that axis, the number of tiles)."""
+        adjacent = [axis for axis in self.parallel if stride_along(self.target.index, axis) == 1]
+        along = adjacent[0] if adjacent else Axis("unit", 1)
+        others = [axis for axis in self.parallel if axis is not along]
+        grid = (*extents(others), ceil_divide(along.extent, block))
+        *point, number = unflatten(tile, grid)
+        return dict(zip(others, point)), along, number, product(grid)
+
+
+class Scatter(Ordered):
+    """`target = combine(target, value)`, or without `combine` an overwrite where the last one wins."""
+
+    def inputs(self) -> set[Buffer]:
+        return self.buffers()
+
+    def emit(self, k: Kernel, tile: Index, target: Target) -> Index:
+        lanes = target.lanes(self.value.dtype)
+        block = lanes * _VECTORS_PER_TILE
+        at, along, number, tiles = self._tile(tile, block)
+        for count in k.blocks(number, block, along.extent):
+            with k.loops(extents(self.serial)) as point:
+                for position, _ in k.vector_loop(count, lanes):
+                    here = at | dict(zip(self.serial, point)) | {along: number * block + position}
+                    place, value = substitute((self.target, self.value), here)
+                    k.store(place.buffer, place.index, apply(self.combine, place, value) if self.combine else value)
+        return tiles
+
+
+class RunningTotal(Ordered):
+    """`target` gets the `combine` of every value so far."""
+
+    def emit(self, k: Kernel, tile: Index, target: Target) -> Index:
+        dtype = torch.float64 if self.value.dtype.is_floating_point else self.value.dtype  # as eager does
+        block = target.lanes()
+        at, along, number, tiles = self._tile(tile, block)
+        for count in k.blocks(number, block, along.extent):
+            for position, width in k.vector_loop(count, block):
+                total = k.variable(identity_of(str(self.combine), dtype), width)
+                with k.loops(extents(self.serial)) as point:
+                    here = at | dict(zip(self.serial, point)) | {along: number * block + position}
+                    place, value = substitute((self.target, self.value), here)
+                    k.assign(total, apply(str(self.combine), total, value.to(dtype)))
+                    k.store(place.buffer, place.index, total)
+        return tiles

@@ -1,0 +1,59 @@
+"""The CPU that code is generated for."""
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import torch
+
+from ipu_dynamo.errors import CompileError
+
+WIDTH_SETTING = "IPU_DYNAMO_VECTOR_BITS"
+_USUAL_L2_BYTES = 512 * 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    vector_bits: int
+    registers: int  # vector registers
+    l2_bytes: int = _USUAL_L2_BYTES
+    threads: int = 1  # that work is cut up for; any number may run it
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    def lanes(self, dtype: torch.dtype = torch.float32) -> int:
+        """Elements in a vector. Types narrower than float32 are computed at its width."""
+        return self.vector_bits // (8 * max(dtype.itemsize, 4))
+
+
+def current_target() -> Target:
+    return _host(os.environ.get(WIDTH_SETTING, ""), torch.get_num_threads())
+
+
+@functools.cache
+def _host(forced_bits: str, threads: int) -> Target:
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    if triple.startswith("x86_64") and all(features.get(name) for name in ("avx2", "fma", "f16c")):
+        widest, registers = (512, 32) if features.get("avx512vl") else (256, 16)
+    elif triple.startswith(("aarch64", "arm64")):
+        widest, registers = 128, 32
+    else:
+        raise CompileError(f"ipu_dynamo needs an x86-64 CPU with AVX2 or a 64-bit Arm CPU, but this is {triple}.")
+    if forced_bits not in ("", "128", "256", "512"):
+        raise CompileError(f"{WIDTH_SETTING} is {forced_bits!r}, but must be 128, 256 or 512.")
+    bits = min(widest, int(forced_bits or widest))
+    return Target(triple, llvm.get_host_cpu_name(), features.flatten(), bits, registers, _l2_bytes(), threads)
+
+
+def _l2_bytes() -> int:
+    try:
+        return int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().rstrip("K")) * 1024
+    except (OSError, ValueError):
+        return _USUAL_L2_BYTES

@@ -1,0 +1,1 @@
+"""The loop IR: indices, expressions, and the statements that kernels are built from."""

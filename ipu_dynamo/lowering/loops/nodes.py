@@ -1,0 +1,115 @@
+"""Immutable, interned tree nodes. Equal nodes are one object, so comparing and hashing cost nothing."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakValueDictionary
+
+from typing_extensions import Self, dataclass_transform
+
+T = TypeVar("T")
+
+_interned: WeakValueDictionary[tuple, Node] = WeakValueDictionary()
+_NO_LEAVES: frozenset[Leaf] = frozenset()
+
+
+@dataclass_transform(eq_default=False)
+class _Interning(type):
+    def __init__(cls, *args: Any) -> None:
+        super().__init__(*args)
+        own = [name for name, kind in inspect.get_annotations(cls).items() if "ClassVar" not in str(kind)]
+        cls.fields: tuple[str, ...] = (*getattr(cls, "fields", ()), *own)
+
+    def __call__(cls, *parts: Any) -> Any:
+        if len(parts) < len(cls.fields):
+            parts += tuple(getattr(cls, name) for name in cls.fields[len(parts) :])
+        node = _interned.get((cls, parts))
+        if node is None:
+            node = object.__new__(cls)  # type: ignore[arg-type]
+            node.__dict__.update(zip(cls.fields, parts), parts=parts)
+            if not isinstance(node, Leaf):
+                node.__dict__["leaves"] = leaves_of(parts)
+            _interned[cls, parts] = node
+        return node
+
+
+class Node(metaclass=_Interning):
+    """Subclasses declare their fields as a dataclass would, and are called with positional arguments."""
+
+    parts: ClassVar[tuple]
+    leaves: ClassVar[frozenset[Leaf]]
+
+    def rebuild(self, parts: tuple) -> Any:
+        """This kind of node with other parts. Subclasses override it to simplify."""
+        return type(self)(*parts)
+
+    def with_(self, **changes: Any) -> Self:
+        return type(self)(*(changes.get(name, part) for name, part in zip(type(self).fields, self.parts)))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.parts))})"
+
+
+class Leaf(Node):
+    """A node that is substituted whole: a buffer, a loop axis, a run-time size."""
+
+    @property
+    def leaves(self) -> frozenset[Leaf]:  # type: ignore[override]
+        return frozenset((self,))
+
+
+def leaves_of(tree: Any) -> frozenset[Leaf]:
+    if isinstance(tree, Node):
+        return tree.leaves
+    found = _NO_LEAVES
+    if isinstance(tree, tuple):
+        for part in tree:
+            if isinstance(part, (Node, tuple)):
+                more = leaves_of(part)
+                found = more if found <= more else found if more <= found else found | more
+    return found
+
+
+def transform(tree: T, touching: Set[Any], visit: Callable[[Node], Any]) -> T:
+    """Rebuild, bottom up, the nodes that hold one of the leaves in `touching`, passing each through `visit`."""
+    done: dict[Node, Any] = {}
+
+    def walk(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple([walk(part) for part in item])
+        if not isinstance(item, Node) or item.leaves.isdisjoint(touching):
+            return item
+        if item not in done:
+            rebuilt = item if isinstance(item, Leaf) else item.rebuild(walk(item.parts))
+            done[item] = visit(rebuilt) if type(rebuilt) is type(item) else rebuilt
+        return done[item]
+
+    return walk(tree)
+
+
+def substitute(tree: T, replacements: Mapping[Any, Any]) -> T:
+    """Replace leaves, all at once."""
+    return transform(
+        tree, set(replacements), lambda node: replacements.get(node, node) if isinstance(node, Leaf) else node
+    )
+
+
+def descendants(tree: Any, inside_leaves: bool = False) -> Iterator[Node]:
+    """Every node of the tree once, parents first, in an order that depends only on its structure."""
+    seen: set[Node] = set()
+    pending = [tree]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, tuple):
+            pending.extend(reversed(item))
+        elif isinstance(item, Node) and item not in seen:
+            seen.add(item)
+            yield item
+            if inside_leaves or not isinstance(item, Leaf):
+                pending.append(item.parts)
+
+
+def of_type(kind: type[T], items: Iterable[Any]) -> list[T]:
+    return [item for item in items if isinstance(item, kind)]

@@ -1,0 +1,116 @@
+"""Scaled dot-product attention and its gradient."""
+
+import math
+from typing import Any
+
+import torch
+
+from ipu_dynamo.lowering.context import Unsupported, current
+from ipu_dynamo.lowering.kernels.attention import Attention, AttentionGradient, AttentionInputs
+from ipu_dynamo.lowering.kernels.tiling import choose_tile
+from ipu_dynamo.lowering.lazy import Lazy, stored
+from ipu_dynamo.lowering.loops.expressions import Expr, as_expr, compute_type, function, sqrt, where
+from ipu_dynamo.lowering.loops.indices import Axis, Index, positions, typical
+from ipu_dynamo.lowering.reduce import reduce, total
+from ipu_dynamo.lowering.registry import READS_MEMORY, lowers
+
+aten = torch.ops.aten
+
+_HEADS_INSIDE = (0, 2, 1, 3)  # the layout in which the next projection reads its input
+
+
+def _for_each_query_head(x: Lazy, heads: Index) -> Lazy:
+    """In grouped-query attention, several heads share their keys and values."""
+    sharing = heads // x.shape[1]
+    return (
+        x
+        if x.shape[1] == heads
+        else x.reindex((x.shape[0], heads, *x.shape[2:]), lambda i: (i[0], i[1] // sharing, *i[2:]))
+    )
+
+
+def _scale(query: Lazy, scale: Any) -> Expr:
+    dtype, features = compute_type(query.dtype), query.shape[3]
+    if scale is None:
+        scale = 1 / math.sqrt(features) if isinstance(features, int) else 1.0 / sqrt(as_expr(features, dtype))
+    return as_expr(scale, dtype)
+
+
+def _problem(query: Lazy, key: Lazy, value: Lazy, mask: Lazy | None, is_causal: bool, scale: Any) -> AttentionInputs:
+    batches, heads, queries, features = query.shape
+    names = "batch", "head", "query", "key", "feature"
+    axes = tuple(map(Axis, names, (batches, heads, queries, key.shape[2], features)))
+    b, h, q, k, f = positions(axes)
+    key, value = (_for_each_query_head(x.keep(), heads) for x in (key, value))
+    dtype = compute_type(query.dtype)
+    added = mask and mask.keep_unless_cheap().expand((batches, heads, queries, key.shape[2]))[b, h, q, k].to(dtype)
+    shape = choose_tile(48, max(min(typical(features), typical(key.shape[2])), 1), dtype, current().target)
+    elements = query.keep()[b, h, q, f], key[b, h, k, f], value[b, h, k, f]
+    return AttentionInputs(axes, *elements, added, _scale(query, scale), is_causal, shape)  # type: ignore[arg-type]
+
+
+def _require_plain(query: Lazy, key: Lazy, value: Lazy, dropout: float) -> None:
+    if dropout or 0 in query.shape + key.shape or query.shape[3] != value.shape[3] or query.shape[0] != key.shape[0]:
+        raise Unsupported
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu, kind=READS_MEMORY)
+def attention(
+    query: Lazy,
+    key: Lazy,
+    value: Lazy,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: Any = None,
+    scale: Any = None,
+) -> tuple[Lazy, Lazy]:
+    _require_plain(query, key, value, dropout)
+    if query.shape[2] == 1 and not is_causal:
+        return _for_one_query(query, key, value, attn_mask, _scale(query, scale))
+    lowering, problem = current(), _problem(query, key, value, attn_mask, is_causal, scale)
+    b, h, q, _, f = positions(problem.axes)
+    out = lowering.allocate(query.shape, query.dtype, _HEADS_INSIDE)
+    logsumexp = lowering.allocate(query.shape[:3], compute_type(query.dtype), _HEADS_INSIDE[:3])
+    lowering.add(Attention(problem, out[b, h, q, f], logsumexp[b, h, q], True))
+    return stored(out), stored(logsumexp)
+
+
+def _for_one_query(query: Lazy, key: Lazy, value: Lazy, mask: Lazy | None, scale: Expr) -> tuple[Lazy, Lazy]:
+    """When decoding, each key is used once, so packing it would cost more than the product."""
+    batches, heads, _, _ = query.shape
+    key, value = (_for_each_query_head(x.keep(), heads) for x in (key, value))
+    scores = total(key * query.keep(), [3]) * scale
+    if mask is not None:
+        scores += mask.expand((batches, heads, 1, key.shape[2])).permute([0, 1, 3, 2])
+    scores.keep()
+    peak = reduce(scores, [2], "larger").map(lambda peak: where(peak.eq(-math.inf), 0.0, peak))
+    weights = (scores - peak).map(lambda x: function("exp_of_nonpositive", x)).keep()
+    sums = total(weights, [2]).map(lambda x: where(x.eq(0.0), 1.0, x))
+    return total(value * weights, [2]) / sums, peak + sums.map(lambda x: function("log", x))
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward, kind=READS_MEMORY)
+def attention_backward(
+    upstream: Lazy,
+    query: Lazy,
+    key: Lazy,
+    value: Lazy,
+    out: Lazy,
+    logsumexp: Lazy,
+    dropout: float,
+    is_causal: bool,
+    attn_mask: Any = None,
+    scale: Any = None,
+) -> list[Lazy]:
+    _require_plain(query, key, value, dropout)
+    lowering, problem = current(), _problem(query, key, value, attn_mask, is_causal, scale)
+    b, h, q, k, f = positions(problem.axes)
+    row_terms = total(upstream.keep() * out, [3]).keep()
+    shape = (*query.shape[:2], *key.shape[2:])
+    views = [lowering.allocate(each, compute_type(query.dtype), _HEADS_INSIDE) for each in (query.shape, shape, shape)]
+    places = views[0][b, h, q, f], views[1][b, h, k, f], views[2][b, h, k, f]
+    lowering.add(
+        AttentionGradient(problem, upstream[b, h, q, f], logsumexp.keep()[b, h, q], row_terms[b, h, q, 0], places)
+    )
+    shared = (shape[0], key.shape[1], shape[1] // key.shape[1], *shape[2:])
+    return [stored(views[0]), *(total(stored(view).reshape(shared), [2]) for view in views[1:])]

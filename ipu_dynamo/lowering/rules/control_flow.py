@@ -1,0 +1,106 @@
+"""Loops and branches, as steps of the device. A body is lowered once, whatever the count."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+
+from ipu_dynamo.lowering.context import Unsupported, current
+from ipu_dynamo.lowering.graph import lower_graph, write_back
+from ipu_dynamo.lowering.host import addressable
+from ipu_dynamo.lowering.lazy import Lazy, assign, full, stored
+from ipu_dynamo.lowering.loops.indices import Index, Symbol
+from ipu_dynamo.lowering.registry import READS_MEMORY, expected, lowers
+from ipu_dynamo.lowering.schedule.block import close_block, open_block
+from ipu_dynamo.lowering.work import VARIABLE, BranchWork, BreakWork, LoopWork, Task, View
+from ipu_dynamo.program import Origin
+
+higher_order = torch.ops.higher_order
+
+_UNBOUNDED = 2**62
+
+
+def _kept(values: Sequence[Any]) -> list[Any]:
+    """Outer values as a body sees them. Whatever it stores of them is its own, and unknown outside."""
+    kept = [value.keep() if isinstance(value, Lazy) else value for value in values]
+    return [Lazy(value.shape, value.dtype, value.__getitem__) if isinstance(value, Lazy) else value for value in kept]
+
+
+def _carriers(initial: Sequence[Lazy]) -> list[View]:
+    lowering = current()
+    views = [lowering.allocate(x.shape, x.dtype, kind=VARIABLE) for x in initial]
+    for view, x in zip(views, initial):
+        assign(view, x, stays=True)
+        lowering.levels[view.buffer] = lowering.depth + 1
+    return views
+
+
+@contextmanager
+def _loop(count: Index) -> Iterator[tuple[Index, list[Task]]]:
+    """Yields the counter and the list of the body's tasks."""
+    lowering = current()
+    counter = Symbol(f"iteration{len(lowering.counters)}")
+    lowering.counters.append(counter)
+    lowering.levels[counter] = lowering.depth + 1
+    body: list[Task] = []
+    yield counter.index, body
+    lowering.counters.pop()
+    del lowering.levels[counter]
+    lowering.add(LoopWork(tuple(body), counter, count))
+    for buffer in LoopWork(tuple(body), counter, count).outputs():
+        lowering.levels[buffer] = lowering.depth
+
+
+@lowers(higher_order.scan, kind=READS_MEMORY)
+def scan(body: fx.GraphModule, initial: Sequence[Lazy], xs: Sequence[Lazy], operands: Sequence[Any]) -> list[Lazy]:
+    lowering, xs, operands = current(), _kept(xs), _kept(operands)
+    carriers = _carriers(initial)
+    ys = [
+        lowering.allocate(*expected(number), kind=VARIABLE)
+        for number in range(len(initial), len(lowering.node.meta["val"]))
+    ]
+    with _loop(xs[0].shape[0]) as (step, tasks):
+        open_block(lowering, is_loop_body=True)
+        slices = [x.reindex(x.shape[1:], lambda index: (step, *index)) for x in xs]
+        results = lower_graph(body, [*map(stored, carriers), *_kept(slices), *operands])
+        for y, value in zip(ys, results[len(carriers) :]):
+            assign(View(y.buffer, y.shape[1:], y.strides[1:], step * y.strides[0]), value, stays=True)
+        write_back(list(zip(carriers, results)))
+        tasks += close_block(lowering)
+    return [stored(view) for view in (*carriers, *ys)]
+
+
+@lowers(higher_order.while_loop, kind=READS_MEMORY)
+def while_loop(
+    test: fx.GraphModule, body: fx.GraphModule, initial: Sequence[Any], operands: Sequence[Any]
+) -> list[Lazy]:
+    if not all(isinstance(x, Lazy) for x in initial):
+        raise Unsupported
+    lowering, operands = current(), _kept(operands)
+    carriers, condition = _carriers(initial), lowering.allocate((), torch.bool, kind=VARIABLE)
+    with _loop(_UNBOUNDED) as (_, tasks):
+        for graph, targets in ((test, [condition]), (body, carriers)):
+            open_block(lowering, is_loop_body=True)
+            results = lower_graph(graph, [*map(stored, carriers), *_kept(operands)])
+            write_back([(target, x.reshape(target.shape)) for target, x in zip(targets, results)])
+            tasks += close_block(lowering)
+            tasks += [Task(BreakWork(condition), Origin())] * (graph is test)
+    return [stored(view) for view in carriers]
+
+
+@lowers(higher_order.cond, kind=READS_MEMORY)
+def cond(predicate: Any, then: fx.GraphModule, otherwise: fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
+    lowering, operands = current(), _kept(operands)
+    predicate = predicate.reshape(()) if isinstance(predicate, Lazy) else full((), predicate, torch.bool)
+    condition = addressable(predicate.to(torch.bool), [])
+    metas = lowering.node.meta["val"]
+    results = [None if meta is None else lowering.allocate(*expected(n), kind=VARIABLE) for n, meta in enumerate(metas)]
+    bodies = []
+    for graph in (then, otherwise):
+        open_block(lowering)
+        write_back([(view, x) for view, x in zip(results, lower_graph(graph, _kept(operands))) if view is not None])
+        bodies.append(close_block(lowering))
+    lowering.add(BranchWork(bodies[0], bodies[1], condition))
+    return [view and stored(view) for view in results]

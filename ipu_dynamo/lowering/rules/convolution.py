@@ -1,0 +1,209 @@
+"""Convolutions of any dimension, and their gradients, as products over windows that are read in place."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ipu_dynamo.lowering.context import Unsupported, current
+from ipu_dynamo.lowering.contract import contract
+from ipu_dynamo.lowering.lazy import Lazy, assign, full, stored
+from ipu_dynamo.lowering.loops.expressions import Expr, compute_type
+from ipu_dynamo.lowering.loops.indices import Index, Shape, ceil_divide, dot, product, typical
+from ipu_dynamo.lowering.reduce import reduce, total
+from ipu_dynamo.lowering.registry import READS_MEMORY, expected, lowers
+from ipu_dynamo.lowering.windows import Window, channels_last, windows_of, with_halo
+from ipu_dynamo.lowering.work import View
+
+aten = torch.ops.aten
+
+_SHORT_RUN = 8  # a run of fewer steps costs more to start than to do
+_UNROLLED_TAPS = 49
+
+
+def _windows(outputs: Shape, taps: Shape, stride: Any, padding: Any, dilation: Any) -> list[Window]:
+    stride, padding, dilation = (list(values) * (len(taps) // len(values)) for values in (stride, padding, dilation))
+    if not all(isinstance(value, int) for value in (*taps, *stride, *padding, *dilation)):
+        raise Unsupported
+    return [Window(*values, values[-1]) for values in zip(outputs, taps, stride, dilation, padding)]
+
+
+def _without_dead_taps(x: Lazy, windows: Sequence[Window]) -> tuple[list[Window], list[int]]:
+    """The windows less the taps that only ever see padding, as on the small images deep in a network."""
+    live = [w.live_taps(extent) or range(typical(w.taps)) for w, extent in zip(windows, x.shape[2:])]
+    cropped = [
+        dataclasses.replace(w, taps=len(r), before=w.before - r.start * w.dilation) for w, r in zip(windows, live)
+    ]
+    return cropped, [taps.start for taps in live]
+
+
+def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], groups: int) -> Lazy:
+    """`[batch, in, *space]` with `[out, in / groups, *taps]`, as `[batch, out, *outputs]`."""
+    windows, first_taps = _without_dead_taps(x, windows)
+    for dim, (window, first) in enumerate(zip(windows, first_taps)):
+        weight = weight.narrow(2 + dim, first, window.taps)
+    (batch, _, *_), (outs, ins, *taps), count = x.shape, weight.shape, len(windows)
+    outputs, patches = [w.outputs for w in windows], windows_of(with_halo(x, windows), windows)
+    if ins == 1 and groups > 1:
+        return _depthwise(patches, weight, outs // groups)
+
+    # A few channels make a short run, so the last dimension's taps join them where they are adjacent.
+    joins_taps = typical(ins) < _SHORT_RUN and groups == 1 and windows[-1].dilation == 1
+    steps = ins * taps[-1] if joins_taps else ins
+    runs = product(taps[:-1] if joins_taps else taps)
+    grouped = patches.reshape((batch, groups, ins, *outputs, *taps))
+    left = grouped.permute([1, 0, *range(3, 3 + 2 * count), 2]).reshape((groups, batch * product(outputs), runs, steps))
+    right = weight.reshape((groups, outs // groups, ins, *taps)).permute([0, *range(3, 3 + count), 2, 1])
+    result = contract(left, right.reshape((groups, runs, steps, outs // groups)), batch_inside=True)
+    return _channels_second(result.permute([1, 0, 2]).reshape((batch, *outputs, outs)))
+
+
+def _channels_second(x: Lazy) -> Lazy:
+    return x.permute([0, x.ndim - 1, *range(1, x.ndim - 1)])
+
+
+def _depthwise(patches: Lazy, weight: Lazy, multiplier: Index) -> Lazy:
+    """Each channel has its own filters, so this is an elementwise loop with vectors along the channels."""
+    count, outs = weight.ndim - 2, weight.shape[0]
+    filters = stored(weight.to(patches.dtype).store_dense([*range(2, weight.ndim), 1, 0]))
+    shape = (patches.shape[0], outs, *patches.shape[2:])
+
+    def element(index: Shape) -> Expr:
+        return patches[(index[0], index[1] // multiplier, *index[2:])] * filters[(index[1], 0, *index[2 + count :])]
+
+    sums = reduce(Lazy(shape, patches.dtype, element), range(2 + count, len(shape)), "add", _UNROLLED_TAPS)
+    return sums.reshape(shape[: 2 + count])
+
+
+def _phase(window: Window, phase: int, inputs: Index) -> tuple[Window, list[int]]:
+    """For the inputs at `phase` modulo the stride: the window over the outputs that touch them, and its taps."""
+    reaching = [
+        t for t in range(typical(window.taps)) if (phase + window.before - t * window.dilation) % window.stride == 0
+    ]
+    taps = reaching[::-1]
+    before = (taps[0] * window.dilation - phase - window.before) // window.stride if taps else 0
+    dilation = window.dilation // math.gcd(window.dilation, window.stride)
+    overhang = typical(window.taps) * window.dilation + 1
+    return Window(ceil_divide(inputs - phase, window.stride), len(taps), 1, dilation, before, overhang), taps
+
+
+def spread(y: Lazy, weight: Lazy, windows: Sequence[Window], space: Shape, groups: int) -> Lazy:
+    """The transpose of `correlate`: its input's gradient. A stride splits it into phases that multiply no zeros."""
+    outs, ins, *taps = weight.shape
+    swapped = weight.reshape((groups, outs // groups, ins, *taps)).permute([0, 2, 1, *range(3, 3 + len(taps))])
+    swapped = swapped.reshape((groups * ins, outs // groups, *taps))
+    phases = [[_phase(w, phase, extent) for phase in range(w.stride)] for w, extent in zip(windows, space)]
+
+    def part(chosen: Sequence[tuple[Window, list[int]]]) -> Lazy:
+        narrowed = swapped
+        for dim, (_, picked) in enumerate(chosen):
+            narrowed = narrowed.narrow(2 + dim, picked[0], len(picked), picked[1] - picked[0] if picked[1:] else 1)
+        return correlate(y, narrowed, [window for window, _ in chosen], groups)
+
+    if all(window.stride == 1 for window in windows):
+        return part([options[0] for options in phases])
+    result = current().allocate((y.shape[0], groups * ins, *space), compute_type(y.dtype), channels_last(y.ndim))
+    strides = (*result.strides[:2], *(stride * w.stride for stride, w in zip(result.strides[2:], windows)))
+    # The phase with the most taps goes first, so that the others find its padded copy wide enough.
+    for starts in sorted(itertools.product(*(range(w.stride) for w in windows)), reverse=True):
+        chosen = [options[start] for options, start in zip(phases, starts)]
+        shape = (*result.shape[:2], *(window.outputs for window, _ in chosen))
+        place = View(result.buffer, shape, strides, dot(starts, result.strides[2:]))
+        if 0 not in shape:
+            assign(place, part(chosen) if all(picked for _, picked in chosen) else full(shape, 0, result.dtype))
+    return stored(result)
+
+
+def weight_gradient(x: Lazy, gradient: Lazy, windows: Sequence[Window], groups: int) -> Lazy:
+    all_taps = [window.taps for window in windows]
+    windows, first_taps = _without_dead_taps(x, windows)
+    (batch, outs, *outputs), ins, count = gradient.shape, x.shape[1] // groups, len(windows)
+    taps, patches = [w.taps for w in windows], windows_of(with_halo(x, windows), windows)
+    gradient = with_halo(gradient, [Window(extent, 1) for extent in outputs])
+    if ins == 1 and groups > 1:
+        shape = (batch, outs, *outputs, *taps)
+        products = Lazy(
+            shape, patches.dtype, lambda i: gradient[i[: 2 + count]] * patches[(i[0], i[1] // (outs // groups), *i[2:])]
+        )
+        result = total(products, [0, *range(2, 2 + count)]).reshape((outs, 1, *taps))
+    else:
+        # The sum runs over the batch and the outputs. Its inner loop takes them all if they are evenly spaced.
+        summed = [0, *range(3, 3 + count)]
+        if all(w.taps == 1 and w.stride == 1 and w.before == 0 for w in windows) and not x.halos:
+            runs, steps = 1, batch * product(outputs)
+        elif typical(outputs[-1]) < min(_SHORT_RUN, typical(batch)):
+            summed, runs, steps = [*summed[1:], 0], product(outputs), batch
+        else:
+            runs, steps = batch * product(outputs[:-1]), outputs[-1]
+        left = patches.reshape((batch, groups, ins, *outputs, *taps)).permute(
+            [1, *range(3 + count, 3 + 2 * count), 2, *summed]
+        )
+        right = gradient.reshape((batch, groups, outs // groups, *outputs)).permute([1, *summed, 2])
+        sums = contract(
+            left.reshape((groups, product(taps) * ins, runs, steps)),
+            right.reshape((groups, runs, steps, outs // groups)),
+            True,
+        )
+        result = sums.reshape((groups, *taps, ins, outs // groups)).permute(
+            [0, count + 2, count + 1, *range(1, 1 + count)]
+        )
+        result = result.reshape((outs, ins, *taps))
+    return result if taps == all_taps else result.pad([0, 0, *first_taps], (outs, ins, *all_taps))
+
+
+def _require_floats(*tensors: Lazy) -> None:
+    if any(not tensor.dtype.is_floating_point or 0 in tensor.shape for tensor in tensors):
+        raise Unsupported
+
+
+@lowers(aten.convolution, kind=READS_MEMORY)
+def convolution(
+    x: Lazy,
+    weight: Lazy,
+    bias: Lazy | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    _: Any,
+    groups: int,
+) -> Lazy:
+    _require_floats(x, weight)
+    space = expected().shape[2:]
+    windows = _windows(x.shape[2:] if transposed else space, weight.shape[2:], stride, padding, dilation)
+    y = spread(x, weight, windows, space, groups) if transposed else correlate(x, weight, windows, groups)
+    return y if bias is None else y + bias.reshape((bias.shape[0],) + (1,) * len(space))
+
+
+@lowers(aten.convolution_backward, kind=READS_MEMORY)
+def convolution_backward(
+    gradient: Lazy,
+    x: Lazy,
+    weight: Lazy,
+    _: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    __: Any,
+    groups: int,
+    wanted: Sequence[bool],
+) -> list[Lazy | None]:
+    _require_floats(gradient, x, weight)
+    wide, narrow = (gradient, x) if transposed else (x, gradient)
+    windows = _windows(narrow.shape[2:], weight.shape[2:], stride, padding, dilation)
+    results: list[Lazy | None] = [None] * 3
+    if wanted[0]:
+        results[0] = (
+            correlate(gradient, weight, windows, groups)
+            if transposed
+            else spread(gradient, weight, windows, x.shape[2:], groups)
+        )
+    if wanted[1]:
+        results[1] = weight_gradient(wide, narrow, windows, groups)
+    if wanted[2]:
+        results[2] = total(gradient, [0, *range(2, gradient.ndim)])
+    return results

@@ -1,0 +1,87 @@
+"""Elementary functions, activations and their gradients."""
+
+import functools
+import math
+
+import torch
+
+from ipu_dynamo.lowering.loops.expressions import Expr, apply, fma, function, maximum, minimum, sqrt, where
+from ipu_dynamo.lowering.registry import elementwise
+
+aten = torch.ops.aten
+
+_SAME_NAME = (
+    *("exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh"),
+    *("tanh", "asinh", "acosh", "atanh", "erf", "erfc", "hypot", "lgamma", "log2", "log10"),
+)
+for _name in _SAME_NAME:
+    elementwise(getattr(aten, _name))(functools.partial(function, _name))
+
+
+def _rounded(op: str, x: Expr) -> Expr:
+    return apply(op, x) if x.dtype.is_floating_point else x
+
+
+for _op, _name in {aten.floor: "floor", aten.ceil: "ceil", aten.trunc: "trunc", aten.round.default: "rint"}.items():
+    elementwise(_op)(functools.partial(_rounded, _name))
+
+elementwise(aten.sqrt)(sqrt)
+elementwise(aten.rsqrt)(lambda x: 1.0 / sqrt(x))
+elementwise(aten.relu)(lambda x: maximum(x, 0))
+elementwise(aten.threshold_backward)(lambda gradient, x, threshold: where(x <= threshold, 0, gradient))
+elementwise(aten.tanh_backward)(lambda gradient, y: gradient * fma(-y, y, 1.0))
+elementwise(aten.sigmoid_backward)(lambda gradient, y: gradient * (1.0 - y) * y)
+elementwise(aten.leaky_relu)(lambda x, slope=0.01: where(x > 0, x, x * slope))
+
+
+@elementwise(aten.hardtanh)
+def hardtanh(x: Expr, low: Expr | float = -1.0, high: Expr | float = 1.0) -> Expr:
+    return minimum(maximum(x, low), high)
+
+
+@elementwise(aten.hardtanh_backward)
+def hardtanh_backward(gradient: Expr, x: Expr, low: Expr, high: Expr) -> Expr:
+    return where((x <= low) | (x >= high), 0, gradient)
+
+
+@elementwise(aten.sigmoid)
+def sigmoid(x: Expr) -> Expr:
+    return 1.0 / (function("exp", -x) + 1.0)
+
+
+@elementwise(aten.silu)
+def silu(x: Expr) -> Expr:
+    return x / (function("exp", -x) + 1.0)
+
+
+@elementwise(aten.silu_backward)
+def silu_backward(gradient: Expr, x: Expr) -> Expr:
+    gate = sigmoid(x)
+    return gradient * gate * fma(x, 1.0 - gate, 1.0)
+
+
+@elementwise(aten.elu)
+def elu(x: Expr, alpha: Expr | float = 1.0, scale: Expr | float = 1.0, input_scale: Expr | float = 1.0) -> Expr:
+    return where(x > 0, x, function("expm1", x * input_scale) * alpha) * scale
+
+
+_TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def _tanh_gate(x: Expr) -> Expr:
+    return function("tanh", fma(x * x, _TANH_SCALE * _TANH_CUBIC, _TANH_SCALE) * x)
+
+
+@elementwise(aten.gelu)
+def gelu(x: Expr, approximate: str = "none") -> Expr:
+    return x * (fma(_tanh_gate(x), 0.5, 0.5) if approximate == "tanh" else function("normal_cdf", x))
+
+
+@elementwise(aten.gelu_backward)
+def gelu_backward(gradient: Expr, x: Expr, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        gate = _tanh_gate(x)
+        slope = fma(x * x, 3 * _TANH_SCALE * _TANH_CUBIC, _TANH_SCALE)
+        return gradient * fma(x * 0.5 * fma(-gate, gate, 1.0), slope, fma(gate, 0.5, 0.5))
+    density = function("exp_of_nonpositive", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return gradient * fma(x, density, function("normal_cdf", x))

@@ -1,0 +1,187 @@
+"""Gathers and scatters. Every index that comes from data is checked before it is used."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ipu_dynamo.errors import DeviceIndexError
+from ipu_dynamo.lowering import domains
+from ipu_dynamo.lowering.context import Unsupported, current
+from ipu_dynamo.lowering.kernels.scatter import Scatter
+from ipu_dynamo.lowering.lazy import Element, Lazy, broadcast_shape, full, pointwise, replaced, stored
+from ipu_dynamo.lowering.loops.expressions import (
+    Checked,
+    Expr,
+    constant,
+    guarded,
+    identity_of,
+    index_of,
+    is_less,
+    value_of,
+    where,
+)
+from ipu_dynamo.lowering.loops.indices import Index, Shape, axes_for, positions, terms_of
+from ipu_dynamo.lowering.registry import expected, lowers
+from ipu_dynamo.lowering.rules.joining import updatable
+
+aten = torch.ops.aten
+
+_COMBINATIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
+
+
+def checked(indices: Lazy, extent: Index, wraps: bool = False) -> Lazy:
+    """The indices as int64 within `[0, extent)`. With `wraps`, negative ones count from the end."""
+    if extent == 0:
+        raise Unsupported
+    size = f"size {extent}" if isinstance(extent, int) else "its size"
+    subject = indices.sample(), indices.shape, extent, wraps
+    code = current().failure(DeviceIndexError, f"Index {{}} is out of range for a dimension of {size}.", subject)
+
+    def check(index: Expr) -> Expr:
+        valid = (index >= value_of(-extent if wraps else 0)) & (index < value_of(extent))
+        safe = Checked(torch.int64, index, valid, constant(0, torch.int64), code)
+        return where(safe < 0, safe + extent, safe) if wraps else safe
+
+    return indices.to(torch.int64).map(check)
+
+
+def _looked_up(x: Lazy, source: Callable[[Shape], Sequence[Index]]) -> Element:
+    """A size that is zero only at run time leaves even the safe index 0 out of range."""
+    x.keep_unless_cheap()
+    return lambda index: guarded(is_less(0, x.numel), x[source(index)], 0)
+
+
+def _at_least_1d(x: Lazy) -> Lazy:
+    return x if x.ndim else x.reshape((1,))
+
+
+@lowers(aten.embedding)
+def embedding(table: Lazy, indices: Lazy, *_: Any) -> Element:
+    rows = checked(indices, table.shape[0])
+    return _looked_up(table, lambda index: (index_of(rows[index[:-1]], table.shape[0]), index[-1]))
+
+
+@lowers(aten.index_select.default)
+def index_select(x: Lazy, dim: int, indices: Lazy) -> Element:
+    x = _at_least_1d(x)
+    dim %= x.ndim
+    picked = checked(_at_least_1d(indices), x.shape[dim])
+    return _looked_up(x, lambda index: replaced(index, dim, index_of(picked[((index or (0,))[dim],)], x.shape[dim])))
+
+
+@lowers(aten.gather.default)
+def gather(x: Lazy, dim: int, indices: Lazy, sparse_grad: bool = False) -> Element:
+    x = _at_least_1d(x)
+    dim %= x.ndim
+    picked = checked(_at_least_1d(indices), x.shape[dim])
+    return _looked_up(x, lambda index: replaced(index or (0,), dim, index_of(picked[index or (0,)], x.shape[dim])))
+
+
+class _Advanced:
+    """NumPy's advanced indexing: the shape of `x[indices]`, and where each of its elements is in `x`."""
+
+    def __init__(self, x: Lazy, indices: Sequence[Lazy | None], stores: bool) -> None:
+        given = {dim: tensor for dim, tensor in enumerate(indices) if tensor is not None}
+        if any(tensor.dtype in (torch.bool, torch.uint8) for tensor in given.values()):
+            raise Unsupported
+        self.x, common = x, broadcast_shape([tensor.shape for tensor in given.values()])
+        self.picks = {dim: checked(tensor, x.shape[dim], wraps=True) for dim, tensor in given.items()}
+        self.picks = {dim: (tensor.keep() if stores else tensor).expand(common) for dim, tensor in self.picks.items()}
+        first = min(given) if max(given) - min(given) + 1 == len(given) else 0
+        self.picked = slice(first, first + len(common))
+        others = [extent for dim, extent in enumerate(x.shape) if dim not in given]
+        self.shape = (*others[:first], *common, *others[first:])
+
+    def source(self, index: Shape) -> list[Index]:
+        others = iter(index[: self.picked.start] + index[self.picked.stop :])
+        return [
+            index_of(self.picks[dim][index[self.picked]], extent) if dim in self.picks else next(others)
+            for dim, extent in enumerate(self.x.shape)
+        ]
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(x: Lazy, indices: Sequence[Lazy | None]) -> Element:
+    return _looked_up(x, _Advanced(x, indices, stores=False).source)
+
+
+def scattered(x: Lazy, values: Lazy, place: Callable[[Shape], Sequence[Index]], combine: str | None) -> Lazy:
+    """`x` with each of `values` put at `place(index)`. Its indices are stored first, so a bad one changes nothing."""
+    if 0 in values.shape:
+        return x
+    axes, result = axes_for(values.shape), updatable(x)
+    where_to = place(positions(axes))
+    # An axis that is by itself the index along some dimension keeps its iterations apart.
+    apart = [axis for axis in axes if any(terms_of(position) == terms_of(axis.index) for position in where_to)]
+    target = result[where_to]
+    serial = tuple(axis for axis in axes if axis not in apart)
+    current().add(
+        Scatter(domains.in_memory_order(apart, target.index), serial, target, values.to(x.dtype).sample(), combine)
+    )
+    return stored(result)
+
+
+@lowers(aten.index_put, aten._unsafe_index_put)
+def index_put(x: Lazy, indices: Sequence[Lazy | None], values: Lazy, accumulate: bool = False) -> Lazy:
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is not None and mask.dtype == torch.bool and values.numel == 1:
+        value = values.reshape(()).to(x.dtype)
+        mask = mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
+        return pointwise(where, mask, (x + value).to(x.dtype) if accumulate else value, x)
+    advanced = _Advanced(x, indices, stores=True)
+    values = values.reshape(values.shape[max(values.ndim - len(advanced.shape), 0) :])
+    return scattered(x, values.expand(advanced.shape), advanced.source, "add" if accumulate else None)
+
+
+def _scatter(x: Lazy, dim: int, indices: Lazy, source: Any, combine: str | None) -> Lazy:
+    if 0 in indices.shape:
+        return x
+    x, indices = _at_least_1d(x), _at_least_1d(indices)
+    dim %= x.ndim
+    picked = _checked_once(indices, x.shape[dim])
+    if isinstance(source, Lazy):
+        values = _at_least_1d(source).reindex(indices.shape, lambda index: index)
+    else:
+        values = full(indices.shape, source, x.dtype)
+    return scattered(x, values, lambda index: replaced(index, dim, index_of(picked[index], x.shape[dim])), combine)
+
+
+def _checked_once(indices: Lazy, extent: Index) -> Lazy:
+    """Check and store indices, but not again for each position of a dimension that they were expanded along."""
+    axes, element = axes_for(indices.shape), indices.sample()
+    distinct = indices.reindex([axis.extent if axis in element.leaves else 1 for axis in axes], lambda index: index)
+    return checked(distinct, extent).keep().expand(indices.shape)
+
+
+@lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter(x: Lazy, dim: int, indices: Lazy, source: Any, reduce: str | None = None) -> Lazy:
+    return _scatter(x, dim, indices, source, _COMBINATIONS[reduce] if reduce else None)
+
+
+@lowers(aten.scatter_add.default)
+def scatter_add(x: Lazy, dim: int, indices: Lazy, source: Lazy) -> Lazy:
+    return _scatter(x, dim, indices, source, "add")
+
+
+@lowers(aten.scatter_reduce.two)
+def scatter_reduce(x: Lazy, dim: int, indices: Lazy, source: Lazy, reduce: str, include_self: bool = True) -> Lazy:
+    if reduce not in _COMBINATIONS:
+        raise Unsupported
+    start = x if include_self else _scatter(x, dim, indices, identity_of(_COMBINATIONS[reduce], x.dtype), None)
+    return _scatter(start, dim, indices, source, _COMBINATIONS[reduce])
+
+
+@lowers(aten.embedding_dense_backward)
+def embedding_backward(
+    gradient: Lazy, indices: Lazy, rows: Index, padding_row: Index, scale_by_frequency: bool
+) -> Lazy:
+    if scale_by_frequency:
+        raise Unsupported
+    picked = checked(indices, rows).keep()
+    values = Lazy(
+        gradient.shape, gradient.dtype, lambda i: where(picked[i[:-1]].eq(value_of(padding_row)), 0, gradient[i])
+    )
+    values = values.map(Expr.widened)
+    zeros = full(expected().shape, 0, values.dtype)
+    return scattered(zeros, values, lambda index: (index_of(picked[index[:-1]], rows), index[-1]), "add")

@@ -1,0 +1,82 @@
+"""Tensors put together from parts: concatenation, padding, and overwriting a region."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ipu_dynamo.lowering import domains
+from ipu_dynamo.lowering.context import current
+from ipu_dynamo.lowering.kernels.scatter import Scatter
+from ipu_dynamo.lowering.lazy import Lazy, assign, stored
+from ipu_dynamo.lowering.loops.expressions import loads_in
+from ipu_dynamo.lowering.loops.indices import Index, axes_for, positions, typical
+from ipu_dynamo.lowering.registry import expected, lowers
+from ipu_dynamo.lowering.rules.views import from_start, slice_start
+from ipu_dynamo.lowering.work import Copy, View
+
+aten = torch.ops.aten
+
+
+@lowers(aten.cat)
+def cat(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
+    """Each part is written straight into its place, by the kernel that computes it."""
+    shape, dtype = expected()
+    parts = [tensor for tensor in tensors if 0 not in tensor.shape]
+    if len(parts) < 2:
+        return (parts or tensors)[0]
+    dim %= len(shape)
+    result = current().allocate(shape, dtype, max(parts, key=lambda part: typical(part.numel)).memory_order())
+    start: Index = 0
+    for part in parts:
+        assign(View(result.buffer, part.shape, result.strides, start * result.strides[dim]), part)
+        start += part.shape[dim]
+    return stored(result)
+
+
+@lowers(aten.constant_pad_nd)
+def constant_pad(x: Lazy, padding: Sequence[Index], value: Any = 0) -> Lazy:
+    before = [0] * (x.ndim - len(padding) // 2) + list(padding[::2])[::-1]
+    return x.pad(before, expected().shape, value)
+
+
+def updatable(x: Lazy) -> View:
+    """A copy of `x` to scatter into. Scheduling drops the copy if nothing needs the old contents afterwards."""
+    lowering, view = current(), x.as_view()
+    result = lowering.allocate(x.shape, x.dtype, x.memory_order())
+    if view is not None and view.fills_buffer:
+        lowering.add(Copy(result, view))
+    else:
+        assign(result, x)
+    return result
+
+
+def _overwritten(x: Lazy, source: Lazy, region: Callable[[Lazy], Lazy]) -> Lazy:
+    if 0 in source.shape:
+        return x
+    axes, value = axes_for(source.shape), source.to(x.dtype)
+    # Reading the old contents first lets the update itself run in place.
+    if x.sample().leaves & {load.buffer for load in loads_in(value.sample())}:
+        before = current().allocate(value.shape, value.dtype, value.memory_order())
+        assign(before, value)
+        value = stored(before)
+    result = updatable(x)
+    target = region(stored(result))[positions(axes)]
+    parallel = domains.in_memory_order(axes, target.index)  # type: ignore[attr-defined]
+    current().add(Scatter(parallel, (), target, value.sample(), None))  # type: ignore[arg-type]
+    return stored(result)
+
+
+@lowers(aten.slice_scatter)
+def slice_scatter(x: Lazy, source: Lazy, dim: int = 0, start: Any = None, end: Any = None, step: Index = 1) -> Lazy:
+    if source.shape == x.shape:
+        return source
+    dim %= x.ndim
+    return _overwritten(x, source, lambda t: t.narrow(dim, slice_start(start, x.shape[dim]), source.shape[dim], step))
+
+
+@lowers(aten.select_scatter)
+def select_scatter(x: Lazy, source: Lazy, dim: int, position: Index) -> Lazy:
+    dim %= x.ndim
+    position = from_start(position, x.shape[dim])
+    return _overwritten(x, source, lambda t: t.reindex(source.shape, lambda i: (*i[:dim], position, *i[dim:])))

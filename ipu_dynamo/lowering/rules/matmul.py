@@ -1,0 +1,45 @@
+"""Matrix products."""
+
+from typing import Any
+
+import torch
+
+from ipu_dynamo.lowering.contract import contract
+from ipu_dynamo.lowering.lazy import Lazy
+from ipu_dynamo.lowering.loops.expressions import Expr
+from ipu_dynamo.lowering.reduce import total
+from ipu_dynamo.lowering.registry import READS_MEMORY, lowers
+
+aten = torch.ops.aten
+
+_TINY = 256  # multiplications in one matrix of a batch; a call to the register tile would cost more
+
+
+@lowers(aten.bmm.default, kind=READS_MEMORY)
+def batched_matmul(a: Lazy, b: Lazy) -> Lazy:
+    (batches, rows, depth), columns = a.shape, b.shape[2]
+    is_tiny = isinstance(work := rows * depth * columns, int) and work <= _TINY
+    if a.dtype.is_floating_point and columns != 1 and depth != 1 and not is_tiny:
+        return contract(a.reshape((batches, rows, 1, depth)), b.reshape((batches, 1, depth, columns)))
+    products = a.map(Expr.widened).reshape((batches, rows, depth, 1)) * b.reshape((batches, 1, depth, columns))
+    return total(products, [2]).reshape((batches, rows, columns))
+
+
+@lowers(aten.mm.default, kind=READS_MEMORY)
+def matmul(a: Lazy, b: Lazy) -> Lazy:
+    return batched_matmul(a.reshape((1, *a.shape)), b.reshape((1, *b.shape))).reshape((a.shape[0], b.shape[1]))
+
+
+def _added(bias: Lazy, product: Lazy, beta: Any, alpha: Any) -> Lazy:
+    """With `beta` zero the bias is not read, so its NaNs stay out."""
+    return product * alpha if beta == 0 else product * alpha + bias.to(product.dtype) * beta
+
+
+@lowers(aten.addmm.default, kind=READS_MEMORY)
+def addmm(bias: Lazy, a: Lazy, b: Lazy, beta: Any = 1, alpha: Any = 1) -> Lazy:
+    return _added(bias, matmul(a, b), beta, alpha)
+
+
+@lowers(aten.baddbmm.default, kind=READS_MEMORY)
+def baddbmm(bias: Lazy, a: Lazy, b: Lazy, beta: Any = 1, alpha: Any = 1) -> Lazy:
+    return _added(bias, batched_matmul(a, b), beta, alpha)

@@ -1,0 +1,149 @@
+"""Ops that only re-index a tensor. They cost nothing: whoever reads the result reads the source."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ipu_dynamo.lowering.context import Unsupported, current
+from ipu_dynamo.lowering.host import eager_order
+from ipu_dynamo.lowering.lazy import Lazy, replaced, stored
+from ipu_dynamo.lowering.loops.expressions import index_of, maximum, value_of, where
+from ipu_dynamo.lowering.loops.indices import Index, Shape, is_nonnegative
+from ipu_dynamo.lowering.registry import VIEWS, expected, lowers, wrap_dims
+from ipu_dynamo.lowering.sizes import to_index, to_shape
+from ipu_dynamo.lowering.work import View
+from ipu_dynamo.primitives import ops
+
+aten = torch.ops.aten
+
+
+@lowers(aten.alias, aten.clone, aten.detach, aten.lift_fresh_copy, aten.lift_fresh, kind=VIEWS)
+def identity(x: Lazy, **_: Any) -> Lazy:
+    return x
+
+
+@lowers(ops.opaque)
+def opaque(x: Lazy) -> Lazy:
+    return x.keep()
+
+
+@lowers(aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze, kind=VIEWS)
+def reshape(x: Lazy, *_: Any) -> Lazy:
+    return x.reshape(expected().shape)
+
+
+@lowers(aten.view.dtype)
+def reinterpret(x: Lazy, dtype: torch.dtype) -> Lazy:
+    if dtype.itemsize != x.dtype.itemsize or torch.bool in (dtype, x.dtype):
+        raise Unsupported
+    return Lazy(x.shape, dtype, lambda index: x[index].bits_as(dtype))
+
+
+@lowers(aten.expand, kind=VIEWS)
+def expand(x: Lazy, *_: Any, **__: Any) -> Lazy:
+    return x.expand(expected().shape)
+
+
+@lowers(aten.permute, kind=VIEWS)
+def permute(x: Lazy, dims: Sequence[int]) -> Lazy:
+    return x.permute([dim % x.ndim for dim in dims])
+
+
+@lowers(aten.transpose.int, aten.t, kind=VIEWS)
+def transpose(x: Lazy, first: int = 0, second: int = -1) -> Lazy:
+    dims = list(range(x.ndim))
+    if dims:
+        dims[first], dims[second] = dims[second], dims[first]
+    return x.permute(dims)
+
+
+def from_start(position: Index, extent: Index) -> Index:
+    """A position that may count from the end, as one that counts from the start."""
+    if is_nonnegative(position) or is_nonnegative(-position - 1):
+        return position if is_nonnegative(position) else position + extent
+    return index_of(where(value_of(position) < 0, value_of(position + extent), value_of(position)))
+
+
+def slice_start(start: Index | None, extent: Index) -> Index:
+    """Where a slice begins. A start past the end gives an empty slice, so only the low side needs clamping."""
+    position = from_start(start or 0, extent)
+    if isinstance(position, int):
+        return max(position, 0)
+    return position if is_nonnegative(position) else index_of(maximum(value_of(position), 0))
+
+
+@lowers(aten.slice.Tensor, kind=VIEWS)
+def slice_(x: Lazy, dim: int = 0, start: Index | None = None, end: Index | None = None, step: Index = 1) -> Lazy:
+    dim %= x.ndim
+    return x.narrow(dim, slice_start(start, x.shape[dim]), expected().shape[dim], step)
+
+
+@lowers(aten.select.int, kind=VIEWS)
+def select(x: Lazy, dim: int, position: Index) -> Lazy:
+    dim %= x.ndim
+    position = from_start(position, x.shape[dim])
+    return x.reindex(expected().shape, lambda index: (*index[:dim], position, *index[dim:]))
+
+
+@lowers(aten.split.Tensor, aten.split_with_sizes, kind=VIEWS)
+def split(x: Lazy, _: Any, dim: int = 0) -> list[Lazy]:
+    dim %= x.ndim
+    parts, start = [], 0
+    for number in range(len(current().node.meta["val"])):
+        parts.append(x.narrow(dim, start, expected(number).shape[dim]))
+        start += parts[-1].shape[dim]
+    return parts
+
+
+@lowers(aten.flip, kind=VIEWS)
+def flip(x: Lazy, dims: Sequence[int]) -> Lazy:
+    flipped = wrap_dims(dims, x.ndim) if dims else []
+    return x.reindex(
+        x.shape, lambda index: [n - 1 - i if d in flipped else i for d, (i, n) in enumerate(zip(index, x.shape))]
+    )
+
+
+@lowers(aten.repeat)
+def repeat(x: Lazy, _: Any) -> Lazy:
+    shape = expected().shape
+    return x.keep_unless_cheap().reindex(
+        shape, lambda index: [i % n for i, n in zip(index[len(shape) - x.ndim :], x.shape)]
+    )
+
+
+@lowers(aten.diagonal.default, kind=VIEWS)
+def diagonal(x: Lazy, offset: int = 0, first: int = 0, second: int = 1) -> Lazy:
+    starts = {first % x.ndim: max(-offset, 0), second % x.ndim: max(offset, 0)}
+
+    def source(index: Shape) -> list[Index]:
+        others = iter(index)
+        return [index[-1] + starts[dim] if dim in starts else next(others) for dim in range(x.ndim)]
+
+    return x.reindex(expected().shape, source)
+
+
+@lowers(aten.unfold, kind=VIEWS)
+def unfold(x: Lazy, dim: int, size: Index, step: Index) -> Lazy:
+    if x.ndim == 0:
+        return x.expand(expected().shape)
+    dim %= x.ndim
+    return x.keep_unless_cheap().reindex(
+        expected().shape, lambda index: replaced(index[:-1], dim, index[dim] * step + index[-1])
+    )
+
+
+@lowers(aten.as_strided)
+def as_strided(x: Lazy, shape: Shape, strides: Shape, *_: Any) -> Lazy:
+    """`x` owns the storage. It is laid out as eager has it, since the strides refer to that layout."""
+    node = current().node
+    assert isinstance(node.args[0], fx.Node)
+    owner, view = node.args[0].meta["val"], x.as_view()
+    eager = View(view.buffer, x.shape, to_shape(owner.stride())) if view else None
+    if view is None or eager is None or view.layout() != eager.layout():
+        view = x.store_dense(eager_order(owner))
+        if view.layout() != view.with_(strides=to_shape(owner.stride())).layout():
+            raise Unsupported
+    offset = to_index(node.meta["val"].storage_offset() - owner.storage_offset())
+    return stored(View(view.buffer, tuple(shape), tuple(strides), view.offset + offset))

@@ -1,0 +1,36 @@
+"""The passes, in order."""
+
+import operator
+
+from torch import fx
+
+from ipu_dynamo import debug
+from ipu_dynamo.passes.signature import anchor_strided_views
+from ipu_dynamo.passes.simplify import drop_copies, fold_constants, merge_duplicates, remove_dead_code
+from ipu_dynamo.torch_internals import attach_graph
+
+PIPELINE = (anchor_strided_views, drop_copies, fold_constants, merge_duplicates, remove_dead_code)
+
+
+def duplicate(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy to rewrite. The original stays as it was captured, for estimates and for saving."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    result = fx.GraphModule({}, fx.Graph())
+    for node in graph.find_nodes(op="get_attr"):
+        attribute = operator.attrgetter(node.target)(module)
+        node.target = node.target.replace(".", "_")
+        setattr(result, node.target, duplicate(attribute) if isinstance(attribute, fx.GraphModule) else attribute)
+    attach_graph(result, graph)
+    return result
+
+
+def optimize(module: fx.GraphModule) -> None:
+    for body in module.children():
+        if isinstance(body, fx.GraphModule):
+            optimize(body)
+            body.recompile()  # a host call may run it
+    debug.show("graph", lambda: module.graph)
+    for run in PIPELINE:
+        run(module.graph)
+        debug.show("passes", lambda: module.graph, run.__name__)

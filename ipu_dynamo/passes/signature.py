@@ -1,0 +1,101 @@
+"""Make the side effects and the aliasing of a `torch.compile` graph explicit, so that passes may ignore both."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from ipu_dynamo.torch_internals import OpOverload
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Output:
+    """A returned tensor, and the tensor that owns its memory."""
+
+    name: str
+    meta: torch.Tensor
+    is_input: bool
+    root: int  # the position of the owner among the inputs, or among the rewritten graph's results
+    root_meta: torch.Tensor
+    is_free: bool = False  # only the backward graph sees it, so it may have any layout
+
+
+@dataclass(frozen=True)
+class Signature:
+    outputs: list[Any]  # each an Output, or a number that is returned as it is
+    writes: dict[int, int]  # the write table: for each input that changes, the position of its new value
+
+
+def storage_owner(node: fx.Node) -> fx.Node:
+    """The node whose memory this one is a view of."""
+    while True:
+        source = node.args[0] if node.target is operator.getitem else node
+        assert isinstance(source, fx.Node)
+        if source.target is not aten.copy_.default and not (
+            isinstance(source.target, OpOverload) and source.target.is_view
+        ):
+            return node
+        node = source.args[0]  # type: ignore[assignment]
+
+
+def extract_signature(graph: fx.Graph, first_saved: int | None) -> Signature:
+    """Rewrite the graph to return the owners of its results and the new values of its inputs, and nothing else."""
+    inputs = {node: number for number, node in enumerate(graph.find_nodes(op="placeholder"))}
+    returned = list(graph.output_node().args[0])  # type: ignore[arg-type]
+    owners = {node: storage_owner(node) for node in returned if _is_tensor(node)}
+    visible = {owners[node] for node in returned[:first_saved] if _is_tensor(node)}
+    sharers = Counter(owners[node] for node in returned if _is_tensor(node))
+    results: dict[fx.Node, int] = {}
+
+    def describe(node: Any) -> Any:
+        if not _is_tensor(node):
+            return node.meta.get("val") if isinstance(node, fx.Node) else node
+        owner, meta = owners[node], node.meta["val"]
+        if owner in inputs:
+            return Output(node.name, meta, True, inputs[owner], owner.meta["val"])
+        is_free = owner not in visible and not meta.is_complex()
+        if is_free or (sharers[owner] == 1 and _is_dense(meta) and not meta.is_conj()):
+            owner = node  # nothing else can see the rest of the owner, so it need not be computed
+        return Output(node.name, meta, False, results.setdefault(owner, len(results)), owner.meta["val"], is_free)
+
+    outputs = [describe(node) for node in returned]
+    writes = {}
+    for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        copy.target = aten.copy.default
+        writes[inputs[copy.args[0]]] = results.setdefault(copy, len(results))
+    graph.output_node().args = (list(results),)
+    return Signature(outputs, writes)
+
+
+def _is_tensor(node: Any) -> bool:
+    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def _is_dense(meta: torch.Tensor) -> bool:
+    """Judged by the sizes' hints, which add no guards. Only speed depends on the answer."""
+    spans = [(_hint(stride), _hint(extent)) for extent, stride in zip(meta.shape, meta.stride()) if _hint(extent) != 1]
+    expected = 1
+    for stride, extent in sorted(spans):
+        if stride != expected:
+            return False
+        expected *= extent
+    return True
+
+
+def _hint(size: Any) -> int:
+    return size if isinstance(size, int) else size.node.hint or 2
+
+
+def anchor_strided_views(graph: fx.Graph) -> None:
+    """Apply `as_strided` to the storage's owner, with an offset from its start, as lowering keeps no other storage."""
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        owner = storage_owner(node.args[0])
+        if owner.meta["val"].dtype == node.meta["val"].dtype:
+            node.args, node.kwargs = (owner, *node.args[1:3]), {}
