@@ -12,7 +12,7 @@ from poptorch._host_calls import CPU, ipu_print_tensor
 from poptorch._logging import setLogLevel
 from poptorch._losses import identity_loss
 from poptorch._overlap import set_overlap_for_input, set_overlap_for_output
-from poptorch._poplar_executor import PoplarExecutor, inferenceModel, load, trainingModel
+from poptorch._poplar_executor import PoplarExecutor
 from poptorch._prefetch import AsynchronousDataAccessor
 from poptorch._strategies import (
     ParallelPhasedExecution,
@@ -24,6 +24,7 @@ from poptorch._strategies import (
 )
 from poptorch._trace import isRunningOnIpu
 from poptorch._trees import ICustomArgParser, registerCustomArgParser
+from poptorch._wrapping import inferenceModel, load, trainingModel
 from poptorch.enums import (
     AutoStage,
     CommGroupType,

@@ -40,6 +40,7 @@ class Interception(TorchFunctionMode):
     def __init__(self, trace: Trace, stand_ins: Mapping[int, Tensor]) -> None:
         super().__init__()
         self._trace = trace
+        self._graph = tracer().graph
         # By the id of each host parameter and buffer, for references that bypass the module.
         self._stand_ins = stand_ins
 
@@ -52,12 +53,15 @@ class Interception(TorchFunctionMode):
         if _is_ipu(kwargs.get("device")):
             kwargs["device"] = "cpu"
         tensors = _tensors_in((args, kwargs))
-        if tensors and not any(map(is_traced, tensors)) and not _makes_scratch_space(function):
-            ran, result = _try_on_host(function, args, kwargs)
-            if ran:
-                return result
+        if tensors and not any(map(is_traced, tensors)):
+            if not _makes_scratch_space(function):
+                ran, result = _try_on_host(function, args, kwargs)
+                if ran:
+                    return result
+            if not _writes_in_place(function):
+                args, kwargs = _map_leaves(_on_device, (args, kwargs))
 
-        graph_size = len(tracer().graph.nodes)
+        graph_size = len(self._graph.nodes)
         args, kwargs = reconcile(function, args, kwargs)
         try:
             if function in _VALUE_READERS:
@@ -67,7 +71,7 @@ class Interception(TorchFunctionMode):
             raise
         except Exception as error:
             result = _recover(error, function, args, kwargs)
-        if len(tracer().graph.nodes) > graph_size:
+        if len(self._graph.nodes) > graph_size:
             self._trace.record_op()
         self._trace.convolutions += function in CONVOLUTIONS
         return mark_loss(result) if function in LOSS_FUNCTIONS else result
@@ -84,6 +88,14 @@ def _makes_scratch_space(function: Callable) -> bool:
     """Whether the result is typically written next, perhaps with device values."""
     name = getattr(function, "__name__", "")
     return name.endswith("_like") or name.startswith("new_") or name == "clone"
+
+
+def _writes_in_place(function: Callable) -> bool:
+    return getattr(function, "__name__", "").endswith("_")
+
+
+def _on_device(value: Any) -> Any:
+    return torch.empty(value.shape, dtype=value.dtype).copy_(value.detach()) if isinstance(value, Tensor) else value
 
 
 def _try_on_host(function: Callable, args: tuple, kwargs: dict) -> tuple[bool, Any]:

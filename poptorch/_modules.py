@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from poptorch._attachments import lent_names
 from poptorch._blocks import block_of
 from poptorch._errors import located
-from poptorch._torch_internals import is_traced, tensor_tables
+from poptorch._torch_internals import is_traced, pass_as_parameter, tensor_tables
 from poptorch._trace import Trace, current_trace
 
 
@@ -29,6 +29,8 @@ def substituted(model: nn.Module, stand_ins: Mapping[int, Tensor]) -> Iterator[N
     tables = [(path, table, dict(table)) for path, module in modules.items() for table in tensor_tables(module)]
     attributes = [(vars(module), dict(vars(module))) for module in modules.values()]
     try:
+        for parameter in model.parameters():
+            pass_as_parameter(stand_ins[id(parameter)])
         for _, table, original in tables:
             table.update({name: stand_ins[id(tensor)] for name, tensor in original.items() if tensor is not None})
         yield

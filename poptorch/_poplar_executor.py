@@ -4,35 +4,31 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ipu_dynamo.hardware import Estimate, estimate_plan
 from poptorch import _archive, optim
 from poptorch._arguments import Call
 from poptorch._attachments import lend, lent_names, take_back
 from poptorch._batching import groups_of_replicas
 from poptorch._binding import ArgumentsChanged
 from poptorch._blocks import _Function, module_repr
-from poptorch._counters import Counters, Latency, latency, perf_counters
 from poptorch._device import Device
 from poptorch._errors import located
-from poptorch._estimates import estimate_options
 from poptorch._hooks import _OverwriteContextManager  # noqa: F401 (poptorch_geometric imports it from here)
 from poptorch._logging import logger
 from poptorch._modules import shallow_copy
 from poptorch._optimizer_link import OptimizerLink
 from poptorch._program import Program
-from poptorch._tensor_names import named_tensors
+from poptorch._reports import Reports
 from poptorch.enums import CommGroupType, ConnectionType, MeanReductionStrategy, OutputMode, VariableRetrievalMode
 from poptorch.options import Options
 
 
-class PoplarExecutor:
+class PoplarExecutor(Reports):
     """Made by `inferenceModel` or `trainingModel`. Call it like the model; unknown attributes are the model's."""
 
     def __init__(
@@ -156,9 +152,6 @@ class PoplarExecutor:
         if self._options.connection_type == ConnectionType.Always:
             self._device.attach()
 
-    def isCompiled(self) -> bool:
-        return self._device.program is not None
-
     def isAttachedToDevice(self) -> bool:
         return self._device.attached is not None
 
@@ -181,12 +174,6 @@ class PoplarExecutor:
         self._executable_inputs = None
         if vars(self._user_model).get("destroy") == self.destroy:
             take_back(self._user_model)
-
-    @property
-    def _program(self) -> Program:
-        if self._device.program is None:
-            raise located("The model has not been compiled, or has been destroyed.", "Call it, or compile(), first.")
-        return self._device.program
 
     @property
     def _executable(self) -> Any:
@@ -248,18 +235,6 @@ class PoplarExecutor:
     def rng_state(self, state: list[int]) -> None:
         self._device.random_state = state
 
-    def getTensorNames(self) -> list[str]:
-        """The names that `Options.anchorTensor` accepts."""
-        assert self.isCompiled(), "Tensors have names only once the model is compiled."
-        return list(named_tensors(self._program.traced, self._program.recipe))
-
-    def getAnchoredTensor(self, short_name: str) -> Tensor:
-        """An anchored tensor's values in the last call."""
-        assert short_name in self._options.anchored_tensors, f"No tensor is anchored as {short_name!r}."
-        if short_name not in self._program.anchored:
-            raise located(f"{short_name!r} has no value yet.", "Call the model first.")
-        return self._program.anchored[short_name]
-
     # Files
 
     def save(self, filename: str | os.PathLike, export_model: bool = True, save_rng_state: bool = True) -> None:
@@ -298,73 +273,6 @@ class PoplarExecutor:
         self._compiled(None)
         if contents.device_buffers and self._options.connection_type != ConnectionType.Never:
             self._get_ready(Call((), {})).restore(contents.device_buffers)
-
-    # Measurements of the last call
-
-    def getPerfCounters(self) -> Counters:
-        """For each input and output, the times in seconds at which its chunks' transfers started and completed."""
-        return perf_counters(self._device.program)
-
-    def getHostIpuLatency(self) -> Latency:
-        """The least, greatest and mean seconds that a step's inputs took to reach the device."""
-        return latency(self.getPerfCounters(), ("input", min), ("input_complete", max))
-
-    def getComputeLatency(self) -> Latency:
-        """The same, from a step's last input arriving to its last output being ready."""
-        return latency(self.getPerfCounters(), ("input_complete", max), ("output", max))
-
-    def getIpuHostLatency(self) -> Latency:
-        """The same, for a step's outputs to reach the host."""
-        return latency(self.getPerfCounters(), ("output", min), ("output_complete", max))
-
-    def getLatency(self) -> Latency:
-        """The same, for the round trip."""
-        return latency(self.getPerfCounters(), ("input", min), ("output_complete", max))
-
-    def compilationTime(self) -> timedelta:
-        if not (self._program and self._options.show_compilation_progress_bar):
-            raise located("Compilation time is not reported.", "Leave Options.showCompilationProgressBar on.")
-        return self._device.compilation_time
-
-    # Estimates
-
-    def estimate(self) -> Estimate:
-        """What one call would need on real IPUs, under this executor's options. It is modelled, not measured."""
-        plan = self._program.schedule.plan
-        return estimate_plan(plan, **estimate_options(plan, self._options))
-
-    def cycleCount(self) -> int:
-        """An estimate of the cycles that the last call would have taken on real IPUs."""
-        if not self._options.log_cycle_count:
-            raise located("Cycle counts are switched off.", "Set Options.logCycleCount(True), or call estimate().")
-        if not self._program.has_run:
-            raise located("There is no call to count the cycles of.", "Call the model first, or use estimate().")
-        return self.estimate().cycles
-
-
-def inferenceModel(model: Callable, options: Options | None = None) -> PoplarExecutor:
-    """Wrap a model to run on the device. It compiles at its first call."""
-    return PoplarExecutor(model, options, training=False)
-
-
-def trainingModel(
-    model: Callable, options: Options | None = None, optimizer: torch.optim.Optimizer | None = None
-) -> PoplarExecutor:
-    """Wrap a model that computes a loss. Each call runs forward, backward and the optimizer, by default SGD."""
-    return PoplarExecutor(model, options, training=True, optimizer=optimizer)
-
-
-def load(filename: str | os.PathLike, edit_opts_fn: Callable[[Options], object] | None = None) -> PoplarExecutor:
-    """A compiled executor that carries on where a saved one stopped. This unpickles the model: trust the file."""
-    contents = _archive.load(filename, with_model=True)
-    options = contents.options.clone()
-    if options.connection_type == ConnectionType.Never:
-        options.connectionType(ConnectionType.Always)
-    if edit_opts_fn is not None:
-        edit_opts_fn(options)
-    executor = PoplarExecutor(contents.model, options, contents.traced.training, contents.optimizer)
-    executor._load(contents)
-    return executor
 
 
 def _as_module(model: Any) -> nn.Module:

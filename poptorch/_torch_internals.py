@@ -47,6 +47,11 @@ def saving_values() -> AbstractContextManager:
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
+def pass_as_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
 def next_autograd_number() -> int:
     return torch.autograd._get_sequence_nr()
 

@@ -145,9 +145,11 @@ def _rates(values: Tensors) -> dict[str, Tensor]:
     return {"beta1": beta1, "beta2": beta2, "rest1": 1 - beta1, "rest2": 1 - beta2}
 
 
-def _corrections(values: Tensors, step: Tensor, wanted: bool) -> tuple[Tensor | float, Tensor | float]:
+def _corrections(values: Tensors, step: Tensor, wanted: bool) -> tuple[Tensor, Tensor]:
     """What the first moment, and the root of the second, are short by for having started at zero."""
-    return (1 - values["beta1"] ** step, (1 - values["beta2"] ** step).sqrt()) if wanted else (1.0, 1.0)
+    if not wanted:
+        return torch.ones_like(values["beta1"]), torch.ones_like(values["beta2"])
+    return 1 - values["beta1"] ** step, (1 - values["beta2"] ** step).sqrt()
 
 
 def _moments(scalars: Tensors, gradient: Tensor, slots: Tensors) -> dict[str, Tensor]:
