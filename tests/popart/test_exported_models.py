@@ -1,0 +1,104 @@
+"""Models as PyTorch's exporters write them."""
+
+import io
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ipu_dynamo
+import popart
+from tests.popart.driver import GRADIENT, assert_close, captured_ops, make, read, ready, run
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+class Block(nn.Module):
+    def __init__(self, approximate="none"):
+        super().__init__()
+        self.approximate = approximate
+        self.qkv, self.out, self.norm = nn.Linear(16, 48), nn.Linear(16, 16), nn.LayerNorm(16)
+        self.register_buffer("offset", torch.randn(16))
+        for parameter in self.norm.parameters():
+            nn.init.normal_(parameter)
+
+    def forward(self, x, mask):
+        parts = self.qkv(x + self.offset).chunk(3, -1)
+        q, k, v = (part.view(x.shape[0], x.shape[1], 2, 8).transpose(1, 2) for part in parts)
+        attended = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).reshape(x.shape)
+        return self.norm(x + F.gelu(self.out(attended), approximate=self.approximate))
+
+
+def example():
+    return {"x": torch.randn(2, 5, 16), "mask": torch.randn(2, 1, 1, 5)}
+
+
+def export_with_open_shapes(model):
+    file, axes = io.BytesIO(), {"x": [0, 1], "mask": [0, 3]}
+    names = {
+        "input_names": ["x", "mask"],
+        "output_names": ["y"],
+        "dynamic_axes": {k: dict(zip(v, "bt")) for k, v in axes.items()},
+    }
+    torch.onnx.export(model, tuple(example().values()), file, dynamo=False, opset_version=14, **names)
+    shapes = popart.InputShapeInfo()
+    for name, tensor in example().items():
+        shapes.add(name, popart.TensorInfo(tensor.numpy()))
+    return file.getvalue(), shapes
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_spelt_out_operators_are_put_together_and_shapes_fold(approximate):
+    model, inputs = Block(approximate), example()
+    proto, shapes = export_with_open_shapes(model)
+    session = ready(proto, ["y"], shapes=shapes)
+    with ipu_dynamo.profile() as profile:
+        assert_close(run(session, inputs)["y"], model(**inputs))
+    assert not profile.host_ops
+    ops = " ".join(captured_ops(session))
+    assert "scaled_dot_product" in ops and "softmax" not in ops and "aten.cat" not in ops and "aten.div" not in ops
+    assert all(state.frozen for state in session._schedule.plan.state.values())
+    with pytest.raises(popart.popart_exception, match="inputShapeInfo"):
+        make(proto, ["y"])
+
+
+def test_a_gradient_inside_an_idiom_can_be_anchored():
+    proto, shapes = export_with_open_shapes(Block())
+    builder = popart.Builder(proto)
+    (softmax,) = (node for node in onnx.load_from_string(proto).graph.node if node.op_type == "Softmax")
+    logits, weights = softmax.input[0], softmax.output[0]
+    loss = builder.aiGraphcore.l1loss(["y"], 100.0)
+    anchors = run(ready(builder, [weights, GRADIENT + weights, GRADIENT + logits], loss, shapes=shapes), example())
+    p, g = anchors[weights], anchors[GRADIENT + weights]
+    assert np.abs(g).max() > 0.01
+    assert_close(anchors[GRADIENT + logits], p * (g - (p * g).sum(-1, keepdims=True)))
+
+
+def test_a_near_miss_is_not_taken_for_an_idiom():
+    builder = popart.Builder()
+    ops, x = builder.aiOnnx, builder.addInputTensor("FLOAT", [8], "x")
+    gate = ops.add([ops.erf([ops.div([x, ops.constant(np.float32(1.41))])]), ops.constant(np.float32(1))])
+    y = ops.mul([ops.mul([x, gate]), ops.constant(np.float32(0.5))])
+    data = torch.linspace(-2, 2, 8)
+    assert_close(run(ready(builder, [y]), {x: data})[y], data * (1 + (data / 1.41).erf()) / 2)
+
+
+def test_an_exported_model_trains_its_parameters_and_nothing_else(tmp_path):
+    pytest.importorskip("onnxscript")
+    model, inputs = Block().eval(), example()
+    torch.onnx.export(
+        model, (), tmp_path / "block.onnx", kwargs=inputs, output_names=["y"], opset_version=18, verbose=False
+    )
+    builder = popart.Builder(tmp_path / "block.onnx")
+    loss = builder.aiGraphcore.l1loss(["y"], 1.0)
+    session, optimizer = ready(builder, [loss], loss), torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        expected = model(**inputs).abs().mean()
+        assert_close(run(session, inputs)[loss], expected)
+        expected.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(read(session, "offset"), model.offset, 0)
