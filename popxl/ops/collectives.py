@@ -1,0 +1,215 @@
+"""Operations across replicas. Without a `group`, all replicas take part.
+
+Results are named after their operands, because programs pair tensors up by sorting their names.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+
+from ipu_dynamo import primitives
+from popxl.context import get_ir, ipu
+from popxl.ops.building import alike, apply, axis_of, require_one_of, update, widened
+from popxl.remote_buffer import shard_shape
+from popxl.replica_grouping import ReplicaGrouping, grouping_or_all
+from popxl.values import Tensor
+
+__all__ = [
+    "CollectiveOps", "all_reduce", "all_reduce_identical_grad_inputs", "all_reduce_identical_inputs",
+    "replica_sharded_slice", "replicated_all_gather", "replicated_all_reduce", "replicated_all_reduce_",
+    "replicated_reduce_scatter", "replicated_slice",
+]  # fmt: skip
+
+CollectiveOps = Literal["add", "mean", "mul", "min", "max", "and", "or", "square_add", "local"]
+Exchange = Callable[[torch.Tensor], torch.Tensor]
+_REDUCTIONS = {
+    "add": "sum", "mean": "sum", "square_add": "sum", "mul": "prod", "min": "min", "max": "max",
+    "and": "min", "or": "max", "local": "",
+}  # fmt: skip
+
+
+class _Paired(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, forward: Exchange, backward: Exchange) -> torch.Tensor:
+        context.exchange = backward
+        return forward(x).clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple:
+        return context.exchange(gradient), None, None
+
+
+def paired(x: torch.Tensor, forward: Exchange, backward: Exchange) -> torch.Tensor:
+    """`forward(x)`, with `backward` for its gradient."""
+    return _Paired.apply(x, forward, backward)
+
+
+class Group:
+    """A replica grouping's exchanges, as torch functions.
+
+    The grouping is looked up anew when the program is compiled, in case the replication factor has changed since.
+    """
+
+    def __init__(self, grouping: ReplicaGrouping | None) -> None:
+        self._ir, self._grouping = get_ir(), grouping
+        self.size = self.grouping.group_size
+
+    @property
+    def grouping(self) -> ReplicaGrouping:
+        return grouping_or_all(self._ir, self._grouping)
+
+    def reduce(self, x: torch.Tensor, op: str = "add") -> torch.Tensor:
+        grouping, dtype = self.grouping, x.dtype
+        x = (x != 0).int() if op in ("and", "or") or dtype == torch.bool else widened(x)
+        x = x * x if op == "square_add" else x
+        if grouping.group_size > 1 and op != "local":
+            x = primitives.all_reduce(x, grouping._members, _REDUCTIONS[op])
+        if op == "mean":
+            x = torch.div(x, grouping.group_size, rounding_mode=None if x.is_floating_point() else "trunc")
+        return x.to(dtype)
+
+    def gather(self, x: torch.Tensor) -> torch.Tensor:
+        """Stack the members' tensors."""
+        members = self._fixed()._members
+        return primitives.all_gather(x, members) if self.size > 1 else x[None]
+
+    def own(self, stacked: torch.Tensor) -> torch.Tensor:
+        """This member's part of a stack."""
+        position = primitives.replica_index() // self._fixed().stride % self.size
+        return stacked.index_select(0, position.reshape(1))[0]
+
+    def _fixed(self) -> ReplicaGrouping:
+        if self.grouping.group_size != self.size:
+            raise ValueError("ir.replication_factor has changed since it fixed the shape of a collective's result.")
+        return self.grouping
+
+    def shards(self, x: torch.Tensor) -> torch.Tensor:
+        """Flat, padded with zeros, and cut into a row for each member."""
+        (length,) = shard_shape(x.shape, self.size)
+        return F.pad(x.flatten(), (0, length * self.size - x.numel())).reshape(self.size, length)
+
+    def reduce_with_gradient(self, x: torch.Tensor, op: str) -> torch.Tensor:
+        def backward(gradient: torch.Tensor) -> torch.Tensor:
+            if op not in ("add", "mean", "local"):
+                raise NotImplementedError(f"A collective with op={op!r} has no gradient.")
+            return self.reduce(gradient, op)
+
+        return paired(x, partial(self.reduce, op=op), backward)
+
+
+def _reduction(op: Any) -> str:
+    require_one_of("op", op, _REDUCTIONS)
+    return op
+
+
+def replicated_all_reduce(t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None) -> Tensor:
+    return apply(f"{t.name}_all_reduced", Group(group).reduce_with_gradient, t, _reduction(op))
+
+
+def replicated_all_reduce_(t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None) -> Tensor:
+    return update(f"{t.name}_all_reduced", Group(group).reduce_with_gradient, t, _reduction(op))
+
+
+def replicated_reduce_scatter(
+    t: Tensor,
+    op: CollectiveOps = "add",
+    group: ReplicaGrouping | None = None,
+    configure_output_for_replicated_tensor_sharding: bool = False,
+) -> Tensor:
+    """This replica's flat shard of the reduction. The flag records the whole shape as its `meta_shape`."""
+    members = Group(group)
+
+    def backward(gradient: torch.Tensor) -> torch.Tensor:
+        if op not in ("add", "mean", "local"):
+            raise NotImplementedError(f"A collective with op={op!r} has no gradient.")
+        return members.gather(gradient / members.size if op == "mean" else gradient)
+
+    def mathematics(x: torch.Tensor) -> torch.Tensor:
+        return paired(members.shards(x), lambda rows: members.own(members.reduce(rows, _reduction(op))), backward)
+
+    shard = apply(f"{t.name}_reduce_scattered", mathematics, t)
+    shard.spec = replace(shard.spec, meta_shape=t.shape if configure_output_for_replicated_tensor_sharding else ())
+    return shard
+
+
+def replica_sharded_slice(t: Tensor, group: ReplicaGrouping | None = None) -> Tensor:
+    """This replica's flat shard of its own tensor."""
+    return replicated_reduce_scatter(t, "local", group, True)
+
+
+def replicated_all_gather(
+    t: Tensor, axis: int = 0, group: ReplicaGrouping | None = None, output_shape: str = "auto"
+) -> Tensor:
+    """The members' tensors: on a "new_axis", joined along `axis` ("concat"), or as the whole that they are shards of.
+
+    All members are taken to use the result alike, so its gradient is this replica's part, not a sum.
+    """
+    require_one_of("output_shape", output_shape, ("auto", "new_axis", "concat", "meta_shape"))
+    if output_shape == "auto":
+        output_shape = "meta_shape" if t.meta_shape else "concat"
+    members = Group(group)
+    if output_shape == "meta_shape" and (not t.meta_shape or shard_shape(t.meta_shape, members.size) != t.shape):
+        raise ValueError(f"{t} with meta_shape {t.meta_shape} is not a shard over {members.size} replicas.")
+
+    def mathematics(x: torch.Tensor) -> torch.Tensor:
+        stacked = paired(x, members.gather, members.own)
+        if output_shape == "meta_shape":
+            return stacked.flatten()[: math.prod(t.meta_shape)].reshape(t.meta_shape)
+        if output_shape == "new_axis" or not t.shape:
+            return stacked.movedim(0, axis)
+        along = axis_of(t, axis)
+        return stacked.movedim(0, along).flatten(along, along + 1)
+
+    gathered = apply(f"{t.name}_all_gathered", mathematics, t)
+    gathered.spec = replace(gathered.spec, meta_shape=())
+    return gathered
+
+
+def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = None) -> Tensor:
+    """This replica's equal part along `axis`. A part of length 1 loses the axis."""
+    members, axis = Group(group), axis_of(t, axis)
+    if t.shape[axis] % members.size:
+        raise ValueError(f"Axis {axis} of {t} does not divide among {members.size} replicas.")
+
+    def mathematics(x: torch.Tensor) -> torch.Tensor:
+        stacked = x.unflatten(axis, (members.size, -1)).movedim(axis, 0)
+        return paired(stacked, members.own, members.gather).squeeze(axis)
+
+    return apply(f"{t.name}_sliced", mathematics, t)
+
+
+def _across_ipus(ts: Sequence[Tensor], ipus: Sequence[int] | None, op: str, mathematics: Callable) -> list[Tensor]:
+    require_one_of("op", op, ("add",))
+    results = []
+    for position, number in enumerate([t.ipu for t in ts] if ipus is None else ipus):
+        with ipu(number):
+            results.append(apply("AllReduce", partial(mathematics, position), *alike("all_reduce", *ts)))
+    return results
+
+
+def all_reduce(ts: Sequence[Tensor], ipus: Sequence[int] | None = None, op: str = "add") -> list[Tensor]:
+    """The sum of tensors on several IPUs of one replica, on each of those IPUs."""
+    return _across_ipus(ts, ipus, op, lambda _, *xs: reduce(torch.add, xs))
+
+
+def all_reduce_identical_inputs(
+    ts: Sequence[Tensor], ipus: Sequence[int] | None = None, op: str = "add"
+) -> list[Tensor]:
+    """The identity forwards, and `all_reduce` backwards."""
+    return _across_ipus(ts, ipus, op, lambda i, *xs: _with_gradient_of(xs[i], reduce(torch.add, xs)))
+
+
+def all_reduce_identical_grad_inputs(
+    ts: Sequence[Tensor], ipus: Sequence[int] | None = None, op: str = "add"
+) -> list[Tensor]:
+    """`all_reduce` forwards, and the identity backwards."""
+    return _across_ipus(ts, ipus, op, lambda i, *xs: _with_gradient_of(reduce(torch.add, xs), xs[i]))
+
+
+def _with_gradient_of(value: torch.Tensor, path: torch.Tensor) -> torch.Tensor:
+    return paired(path, lambda _: value, lambda gradient: gradient)

@@ -1,0 +1,13 @@
+"""Group normalisation."""
+
+from popxl import ReplicaGrouping, Tensor, ops
+from popxl_addons.layers.normalisation import Normalisation
+
+
+class GroupNorm(Normalisation):
+    def __init__(self, num_groups: int, eps: float = 1e-5, replica_grouping: ReplicaGrouping | None = None) -> None:
+        super().__init__(eps, replica_grouping)
+        self.num_groups = num_groups
+
+    def build(self, x: Tensor) -> Tensor:
+        return ops.group_norm(x, *self._weight_and_bias(x), self.num_groups, self.eps)

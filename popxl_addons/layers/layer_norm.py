@@ -1,0 +1,11 @@
+"""Layer normalisation."""
+
+from popxl import Tensor, ops
+from popxl_addons.layers.normalisation import Normalisation
+
+
+class LayerNorm(Normalisation):
+    """Normalises each row of a matrix."""
+
+    def build(self, x: Tensor) -> Tensor:
+        return ops.layer_norm(x, *self._weight_and_bias(x), self.eps)

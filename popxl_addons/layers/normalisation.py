@@ -1,0 +1,28 @@
+"""What the normalisation layers share."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import popxl
+from popxl import ReplicaGrouping, Tensor
+from popxl.utils import to_numpy
+from popxl_addons.module import Module
+from popxl_addons.named_tensors import NamedTensors
+
+
+class Normalisation(Module):
+    """A layer with a weight and a bias for each position along axis 1."""
+
+    def __init__(self, eps: float = 1e-5, replica_grouping: ReplicaGrouping | None = None) -> None:
+        super().__init__()
+        self.eps, self.replica_grouping = eps, replica_grouping
+
+    def _weight_and_bias(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        add = partial(self.add_variable_input, dtype=x.dtype, replica_grouping=self.replica_grouping)
+        return add("weight", partial(np.ones, x.shape[1:2])), add("bias", partial(np.zeros, x.shape[1:2]))
+
+    @staticmethod
+    def torch_mapping(variables: NamedTensors, nn_layer: Any, dtype: popxl.dtype = popxl.float32) -> dict:
+        return {variables[name]: to_numpy(getattr(nn_layer, name), dtype).flatten() for name in ("weight", "bias")}

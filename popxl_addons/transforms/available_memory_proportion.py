@@ -1,0 +1,17 @@
+"""How much of each IPU's memory matmuls and convolutions may use. It changes estimates, never results."""
+
+from collections.abc import Sequence
+
+import popxl
+
+
+def set_available_memory_proportion_by_ipu(ir: popxl.Ir, proportions: Sequence[float]) -> None:
+    if not all(0 < proportion <= 1 for proportion in proportions):
+        raise ValueError(f"Memory proportions lie above 0 and up to 1, but got {list(proportions)}.")
+    ir._estimate_options["available_memory_proportion"] = dict(enumerate(proportions))
+
+
+def set_graph_available_memory_proportion_by_ipu(graph: popxl.Graph, proportions: Sequence[float]) -> None:
+    for op in graph._ops:
+        if op.notes.get("ipu", 0) < len(proportions):
+            op.notes = {**op.notes, "available_memory_proportion": proportions[op.notes.get("ipu", 0)]}

@@ -1,0 +1,9 @@
+"""Turn a finished graph into a loop."""
+
+from popxl import Graph
+
+
+def repeat_graph(graph: Graph, repeat_count: int) -> Graph:
+    """Make `graph` run all its present operations `repeat_count` times, and return it."""
+    graph._loop_from(0, repeat_count)
+    return graph
