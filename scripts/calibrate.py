@@ -39,7 +39,6 @@ PRIOR = Constants(
     matmul_padding=1,
     window_padding=1,
     vertex_bytes=100,
-    work_list_bytes=500,
     code_bytes=1500,
 )
 PULL_TO_PRIOR = 0.05  # weak: it only settles constants that the rows at hand say nothing about

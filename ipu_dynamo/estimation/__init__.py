@@ -1,6 +1,7 @@
 """Will it fit an IPU, and how fast would it be: estimates and advice for any function or module."""
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from ipu_dynamo.hardware.settings import checked_settings
 from ipu_dynamo.torch_internals import pytree
 
 __all__ = ["balanced_split", "estimate", "largest_micro_batch"]
+
+_GUESSES = 8
 
 
 def estimate(
@@ -53,21 +56,33 @@ def largest_micro_batch(
     if limit < 1:
         raise ValueError(f"limit must be at least 1, not {limit}.")
 
-    def fits(batch: int) -> bool:
+    def fullness(batch: int) -> float:
         def resized(x: Tensor) -> Tensor:
             shape = (batch, *x.shape[1:]) if x.shape[:1] == (sizes[0],) else x.shape
             return torch.empty(shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
 
-        return estimate(fn_or_module, *pytree.tree_map_only(Tensor, resized, example_inputs), **options).fits
+        result = estimate(fn_or_module, *pytree.tree_map_only(Tensor, resized, example_inputs), **options)
+        return result.max_tile_bytes / result.target.tile_bytes
 
     # Start at the example's size: a model need not accept a batch of 1.
-    fitting, too_large, batch = 0, limit + 1, min(max(sizes[0], 1), limit)
-    while too_large - fitting > 1:
-        if fits(batch):
-            fitting = batch
+    return _last_that_fits(fullness, first=min(max(sizes[0], 1), limit), limit=limit)
+
+
+def _last_that_fits(fullness: Callable[[int], float], first: int, limit: int) -> int:
+    """Every try is a new trace, so follow the line through the last two, and bisect only when that leads astray."""
+    fitting, too_large = 0, limit + 1
+    batch, previous, previous_share = first, 0, 0.0
+    for tries in count(1):
+        share = fullness(batch)
+        fitting, too_large = (batch, too_large) if share <= 1 else (fitting, batch)
+        if too_large - fitting == 1:
+            break
+        slope = (share - previous_share) / (batch - previous)
+        previous, previous_share = batch, share
+        if slope > 0 and tries <= _GUESSES:
+            batch = min(max(int(batch + (1 - share) / slope), fitting + 1), too_large - 1)
         else:
-            too_large = batch
-        batch = min(4 * fitting, limit) if too_large > limit else (fitting + too_large) // 2
+            batch = min(4 * fitting, limit) if too_large > limit else (fitting + too_large) // 2
     return fitting
 
 

@@ -1,20 +1,17 @@
 """The real tensors and modules that a function uses, and the stand-ins that keep a trace from touching them."""
 
 import inspect
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
-from ipu_dynamo.compiler import annotate
-from ipu_dynamo.errors import CompileError
+from ipu_dynamo.recurrent import REPLACEMENTS
 from ipu_dynamo.torch_internals import outside_capture, pytree
 
 _READS_A_VALUE = (Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__)
@@ -26,6 +23,7 @@ class Surroundings:
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.modules: dict[str, nn.Module] = {}
+        self.is_complete = False  # once it is, an unknown tensor is a constant that the function makes afresh
         self._names: dict[int, str] = {}
         leaves = pytree.tree_leaves(inputs)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -37,6 +35,9 @@ class Surroundings:
                 self.modules[_unused(name, self.modules)] = held
                 for path, tensor in (*held.named_parameters(name), *held.named_buffers(name)):
                     self.add(path, tensor)
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._names
 
     def add(self, name: str, tensor: Tensor) -> str:
         if nn.parameter.is_lazy(tensor):
@@ -77,7 +78,7 @@ class StandIns(TorchFunctionMode):
         return pytree.tree_map_only(Tensor, self._stand_in, tree)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
-        if not _is_real(tensor):
+        if not _is_real(tensor) or (self._surroundings.is_complete and tensor not in self._surroundings):
             return tensor
         name = self._surroundings.add("tensor", tensor)
         if name not in self._live:
@@ -85,42 +86,29 @@ class StandIns(TorchFunctionMode):
         return self._live[name]
 
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if get_proxy_mode() is None:  # the compiler has stepped outside the trace, to work on tensors of its own
+            return function(*args, **(kwargs or {}))
         if function in _READS_A_VALUE and _is_real(args[0]) and not args[0].is_meta:
             with outside_capture():
                 return function(*args)
         args, kwargs = self.replace((args, kwargs or {}))
+        if function in REPLACEMENTS:
+            return _recurrent(function, args, kwargs or {})
         return function(*args, **(kwargs or {}))
+
+
+def _recurrent(function: Callable, args: tuple, kwargs: dict) -> Any:
+    """A recurrent layer as a loop, or unrolled under `torch.func`, whose transforms our loops do not support."""
+    if any(_is_transformed(leaf) for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)):
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return function(*args, **kwargs)
+    return REPLACEMENTS[function](*args, **kwargs)
+
+
+def _is_transformed(tensor: Tensor) -> bool:
+    return torch.func.debug_unwrap(tensor) is not tensor
 
 
 def _is_real(tensor: Tensor) -> bool:
     """Traced tensors are of torch's own subclasses, unless `torch.func` has wrapped them."""
-    return type(tensor) in (Tensor, nn.Parameter) and torch.func.debug_unwrap(tensor) is tensor
-
-
-@contextmanager
-def naming_modules(roots: Mapping[str, nn.Module]) -> Iterator[None]:
-    """Note on each node the module that it came from, and keep a real optimizer's state out of the trace."""
-    names = {module: name for prefix, root in roots.items() for name, module in root.named_modules(prefix=prefix)}
-    entered: list[AbstractContextManager] = []
-    thread = threading.get_ident()  # torch's hooks are the whole process's
-
-    def enter(module: nn.Module, *_: Any) -> None:
-        if module in names and threading.get_ident() == thread:
-            entered.append(annotate(module=names[module]))
-            entered[-1].__enter__()
-
-    def leave(module: nn.Module, *_: Any) -> None:
-        if module in names and threading.get_ident() == thread:
-            entered.pop().__exit__(None, None, None)
-
-    def refuse(*_: Any) -> None:
-        if threading.get_ident() == thread:
-            raise CompileError(
-                'An optimizer cannot step inside estimate(). Return the loss, and pass optimizer="adam".'
-            )
-
-    with ExitStack() as hooks:
-        hooks.enter_context(register_module_forward_pre_hook(enter))
-        hooks.enter_context(register_module_forward_hook(leave, always_call=True))
-        hooks.enter_context(register_optimizer_step_pre_hook(refuse))
-        yield
+    return type(tensor) in (Tensor, nn.Parameter) and not _is_transformed(tensor)

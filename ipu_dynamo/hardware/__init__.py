@@ -4,7 +4,8 @@ A plan is read into a schedule (`reading`), placed on chips (`placement`) and pr
 measured, and no code is generated.
 """
 
-from ipu_dynamo.hardware.estimate import Estimate, Split, StepEstimate, estimate_plan
+from ipu_dynamo.hardware.advice import Split
+from ipu_dynamo.hardware.estimate import Estimate, StepEstimate, estimate_plan
 from ipu_dynamo.hardware.fit import DoesNotFitError, DoesNotFitWarning, check_fit
 from ipu_dynamo.hardware.memory import ChipMemory
 from ipu_dynamo.hardware.targets import TARGETS, Target

@@ -66,7 +66,7 @@ def _stencil(work: Stencil, machine: Machine) -> Cost:
         exchange=received * constants.exchange_cycles_per_byte,
         tiles=tiles,
         scratch=(received + 2 * size) * constants.window_padding,
-        code=constants.code_bytes,
+        code=constants.code_for(received),
     )
 
 
@@ -80,14 +80,14 @@ def _lookup(work: Lookup, machine: Machine) -> Cost:
     words = ceil(work.width * work.itemsize / _WORD_BYTES)
     column_split = min(words, machine.tiles)
     tile_words, spare = ceil(words / column_split), machine.tiles // column_split
-    options = []
+    limit, options = max(machine.scratch_limit, _GRAIN_BYTES), []
     for row_split in sorted({min(2**power, spare, work.rows) for power in range(spare.bit_length() + 1)}):
         index_split = min(spare // row_split, work.indices)
         indices = ceil(work.indices / index_split)
         table = ceil(work.rows / row_split) * tile_words * _WORD_BYTES * (index_split > 1)
         answers = indices * tile_words * _WORD_BYTES
         received = table + indices * _WORD_BYTES + answers
-        serial = ceil(received / machine.scratch_limit) if table < machine.scratch_limit / 2 else 1
+        serial = ceil(received / limit) if table < limit / 2 else 1
         cost = Cost(
             compute=indices * tile_words * constants.lookup_cycles_per_word,
             exchange=received * constants.exchange_cycles_per_byte,
@@ -95,7 +95,7 @@ def _lookup(work: Lookup, machine: Machine) -> Cost:
             scratch=table + (received - table) / serial,
         )
         options.append(cost + _steps(serial * (1 + (row_split > 1)), machine))
-    return min(options, key=lambda cost: (max(cost.scratch, machine.scratch_limit), cost.cycles))
+    return min(options, key=lambda cost: (max(cost.scratch, limit), cost.cycles))
 
 
 def _move(work: Move, machine: Machine) -> Cost:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 
+from ipu_dynamo.hardware.advice import Split, split_plan
 from ipu_dynamo.hardware.memory import ChipMemory
 from ipu_dynamo.hardware.placement import place
 from ipu_dynamo.hardware.pricing import Priced, price
 from ipu_dynamo.hardware.reading import read_plan
-from ipu_dynamo.hardware.schedule import Item, Loop, operations, walk
 from ipu_dynamo.hardware.settings import DEFAULT_PROPORTION, Settings, checked_settings
-from ipu_dynamo.hardware.splitting import choose_stages
 from ipu_dynamo.hardware.targets import Target
 from ipu_dynamo.hardware.units import bytes_text, seconds_text
 from ipu_dynamo.hardware.work import Matmul
@@ -39,23 +37,6 @@ class StepEstimate:
 
     def __str__(self) -> str:
         return f"{self.op} in {self.module}" if self.module else self.op
-
-
-@dataclass(frozen=True)
-class Split:
-    """A pipeline's stages, one for each IPU: the module that it starts at, its cycles, and its fullest tile."""
-
-    starts: tuple[str, ...]
-    cycles: tuple[int, ...]
-    max_tile_bytes: tuple[int, ...]
-    fits: bool
-
-    def __str__(self) -> str:
-        rows = [
-            f"  IPU {ipu}  {cycles:>13,} cycles  {bytes_text(size):>10} a tile  from {start}"
-            for ipu, (start, cycles, size) in enumerate(zip(self.starts, self.cycles, self.max_tile_bytes))
-        ]
-        return "\n".join([f"Estimated split: {'fits' if self.fits else 'does not fit'}", *rows])
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,29 +108,7 @@ class Estimate:
         """Where to cut the model into a pipeline over `ipus` IPUs, whatever its present placement."""
         if isinstance(ipus, bool) or not isinstance(ipus, int) or ipus < 1:
             raise ValueError(f"ipus must be a positive integer, not {ipus!r}.")
-        whole = replace(self._settings, proportion_by_ipu={})
-        items, order = self._unplaced()
-        for operation in order:
-            operation.ipu = 0
-        starts, chips = choose_stages(price(items, whole), ipus, self.target)
-        for operation, chip in zip(order, chips):
-            operation.ipu = chip if operation.module or operation.op not in ("receive", "send") else None
-        if not any(isinstance(item, Loop) and item.over_batches for item in walk(items)):
-            items = [Loop(1, items, over_batches=True)]
-        place(items, pipelined=True)
-        priced = price(items, self._settings)
-        cycles: Counter = Counter()
-        for operation, cost in priced.costs.items():
-            cycles[operation.ipu] += round(cost.cycles * priced.executions[operation])
-        sizes = tuple(max(chip.tile_bytes) for chip in priced.chips)
-        fits = max(sizes) <= self.target.tile_bytes
-        return Split(tuple(starts), tuple(cycles[chip.ipu] for chip in priced.chips), sizes, fits)
-
-    def _unplaced(self) -> tuple[list[Item], list]:
-        items, _ = read_plan(self._plan, self._settings.off_chip)
-        for operation in operations(items):
-            operation.notes = {key: note for key, note in operation.notes.items() if key not in ("stage", "phase")}
-        return items, operations(items)
+        return split_plan(self._plan, self._settings, ipus)
 
     def memory_advice(self) -> str:
         """The fullest step and the largest tensors that are live in it."""

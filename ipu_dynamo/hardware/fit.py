@@ -97,11 +97,7 @@ def surely_fits(plan: Plan, settings: Settings) -> bool:
     target, constants = settings.target, settings.constants
     in_flight = 2 * len(places) if settings.pipelined else 1
     code = len(distinct) * _PIECES_OF_CODE * constants.vertex_bytes
-    code += (
-        sum(_has_code(target) for target, *_ in distinct)
-        * _PIECES_OF_CODE
-        * (constants.code_bytes + constants.work_list_bytes)
-    )
+    code += sum(_has_code(target) for target, *_ in distinct) * _PIECES_OF_CODE * constants.code_bytes
     scratch = max(max(proportions) * target.tile_bytes, _SMALLEST_SCRATCH)
     return 2 * in_flight * size / target.tiles + code + scratch <= target.tile_bytes
 

@@ -6,34 +6,38 @@ from dataclasses import dataclass
 
 from ipu_dynamo.hardware.targets import Target
 
+_BYTES_RECEIVED_PER_CODE_BYTE = 6  # assumed: no published figure counts the code of a small step
+
 
 @dataclass(frozen=True)
 class Constants:
     """The fitted part of the model. `scripts/calibrate.py` prints these values."""
 
     # Starting one compute step: the supervisor's and the workers' calls.
-    step_cycles: float = 400
+    step_cycles: float = 615
     # Loading one block of weights into the matrix unit.
-    weight_block_cycles: float = 200
+    weight_block_cycles: float = 220
     # Receiving a byte over the exchange. The wire alone takes 0.25.
-    exchange_cycles_per_byte: float = 0.25
+    exchange_cycles_per_byte: float = 0.326
     # Summing a byte of partial results.
-    reduce_cycles_per_byte: float = 0.125
+    reduce_cycles_per_byte: float = 0.161
     # Transposing a byte of an operand that was laid out for another use.
-    rearrange_cycles_per_byte: float = 0.5
+    rearrange_cycles_per_byte: float = 0.276
     # Setting up one position of a pooling or depthwise window, and applying it to one vector.
-    window_setup_cycles: float = 200
-    window_cycles_per_vector: float = 3
+    window_setup_cycles: float = 472
+    window_cycles_per_vector: float = 1.12
     # Finding and moving one 32-bit word of a gather or scatter.
-    lookup_cycles_per_word: float = 12
+    lookup_cycles_per_word: float = 32.3
     # The space that a matmul's or a window's temporaries take, for each byte that they hold.
-    matmul_padding: float = 1.0
-    window_padding: float = 1.0
-    # On each tile that it uses: the vertex state of a distinct step, the work lists of a matmul, and the code of a
-    # matmul or a window.
-    vertex_bytes: float = 100
-    work_list_bytes: float = 500
-    code_bytes: float = 1500
+    matmul_padding: float = 1.02
+    window_padding: float = 1.99
+    # On each tile that it uses: the vertex state of a distinct step, and the code of a large matmul or window.
+    vertex_bytes: float = 98
+    code_bytes: float = 1530
+
+    def code_for(self, received_bytes: float) -> float:
+        """A step's own code is mostly its exchange schedule, so a step that receives little has little."""
+        return min(self.code_bytes, received_bytes / _BYTES_RECEIVED_PER_CODE_BYTE)
 
 
 @dataclass(frozen=True)

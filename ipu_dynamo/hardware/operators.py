@@ -12,7 +12,7 @@ def names(text: str) -> frozenset[str]:
 
 
 # Poplar's tensors are lists of regions, so being contiguous means nothing and a clone needs no copy.
-_VIEWS = names("getitem _unsafe_view clone opaque lift_fresh_copy unsafe_split unsafe_split_with_sizes flip")
+_VIEWS = names("getitem copy_ _unsafe_view clone opaque lift_fresh_copy unsafe_split unsafe_split_with_sizes flip")
 _ELEMENTWISE = names(
     """_to_copy copy fill full full_like zeros zeros_like ones ones_like empty empty_like empty_strided empty_permuted
     new_zeros new_ones new_full new_empty scalar_tensor arange replica_index convert_element_type tril triu

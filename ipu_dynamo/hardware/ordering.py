@@ -27,12 +27,14 @@ def execution_order(graph: fx.Graph, stored: Sequence[fx.Node]) -> list[fx.Node]
 
     calls = [node for node in graph.nodes if node in needed and node.op == "call_function"]
     due: dict[fx.Node, int] = {}
-    for position, node in enumerate(calls):
+    positions = {node: position for position, node in enumerate(calls)}
+    for node, position in positions.items():
         ready = max((due.get(operand, -1) for operand in node.all_input_nodes), default=-1)
         due[node] = ready if node in updates else position
     for node in reversed(calls):
         if node in updates:
-            due[node] = min((due[user] for user in node.users if user in due), default=due[node])
+            own = due[node] if due[node] >= 0 else positions[node]  # what waits for nothing stays where it is
+            due[node] = min((due[user] for user in node.users if user in due), default=own)
     return sorted(calls, key=due.__getitem__)
 
 

@@ -17,6 +17,7 @@ from ipu_dynamo.hardware.work import Matmul, Window
 
 _SERIAL_SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 1024, 4096, 16384)
 _SPLIT_RATIO = 1.12  # neighbouring splits that are tried differ by about this much
+_NEARLY_AS_FAST = 0.02
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class _Cuts:
     tiles: np.ndarray
     weight_blocks: np.ndarray
     amp_cycles: np.ndarray
-    operand_bytes: np.ndarray
+    copied_bytes: np.ndarray  # the operands, less the share that lies on the tile already
     exchanged_bytes: np.ndarray  # bytes that two neighbours both receive count half
     partial_bytes: np.ndarray
     summed_bytes: np.ndarray  # zero unless the depth is split
@@ -56,7 +57,7 @@ def _serial_cuts(work: Matmul, dimension: str, machine: Machine) -> list[Cost]:
         collect = Cost(compute=machine.constants.step_cycles + 2 * result_bytes / VECTOR_BYTES)
         best = _best_cut(piece, machine, machine.scratch_limit)
         options.append((best + collect).repeated(steps))
-        if best == _best_cut(piece, machine, np.inf) and best.scratch <= machine.scratch_limit:
+        if _best_cut(piece, machine, np.inf).scratch <= machine.scratch_limit:
             break
     return options
 
@@ -73,17 +74,22 @@ def _best_cut(work: Matmul, machine: Machine, limit: float) -> Cost:
     )
     exchange = (cuts.exchanged_bytes + cuts.summed_bytes) * constants.exchange_cycles_per_byte
     sync = steps * machine.target.sync_cycles
-    # The operands are gone by the time that the other tiles' partials arrive.
-    scratch = (cuts.partial_bytes + np.maximum(cuts.operand_bytes, cuts.summed_bytes)) * constants.matmul_padding
-    allowed = scratch <= max(limit, scratch.min())
-    best = np.where(allowed, compute + exchange + sync, np.inf).argmin()
+    # The operands are gone by the time that the other tiles' partials arrive and the result takes up its space.
+    result_bytes = work.groups * work.rows * work.columns * work.itemsize / machine.tiles
+    held = cuts.partial_bytes + np.maximum(cuts.copied_bytes - result_bytes, cuts.summed_bytes)
+    scratch = held * constants.matmul_padding
+    limit = max(limit, scratch.min())
+    cycles = np.where(scratch <= limit, compute + exchange + sync, np.inf)
+    best = cycles.argmin()
+    # Cuts of nearly one speed differ widely in memory, and the vendor's planner may take any: average over them.
+    likelihood = np.exp((1 - cycles / cycles[best]) / _NEARLY_AS_FAST)
     return Cost(
         float(compute[best]),
         float(exchange[best]),
         float(sync[best]),
-        tiles=int(cuts.tiles[best]),
-        scratch=float(scratch[best]),
-        code=constants.code_bytes + constants.work_list_bytes,
+        tiles=round(float(np.average(cuts.tiles, weights=likelihood))),
+        scratch=float(min(limit, np.average(scratch, weights=likelihood * cuts.tiles))),
+        code=constants.code_for(float(cuts.copied_bytes[best])),
     )
 
 
@@ -111,8 +117,7 @@ def _cuts(work: Matmul, target: Target, partial_bytes: int) -> tuple[np.ndarray,
     grid = np.meshgrid(*(_splits(n, target.tiles) for n in (work.groups, depth_blocks, column_blocks)))
     possible = prod(grid) <= target.tiles
     group_split, depth_split, column_split = (split[possible] for split in grid)
-    # Rows take the tiles that are left, but a tile is given no fewer rows than it has workers.
-    row_split = np.minimum(target.tiles // (group_split * depth_split * column_split), ceil(work.rows / WORKERS))
+    row_split = np.minimum(target.tiles // (group_split * depth_split * column_split), work.rows)  # the tiles left
 
     groups, rows = np.ceil(work.groups / group_split), np.ceil(work.rows / row_split)
     row_split = np.ceil(work.rows / rows)
@@ -132,7 +137,7 @@ def _cuts(work: Matmul, target: Target, partial_bytes: int) -> tuple[np.ndarray,
         group_split * row_split * depth_split * column_split,
         weight_blocks,
         amp_cycles,
-        input_bytes + weight_bytes,
+        input_bytes * (1 - 1 / column_split) + weight_bytes * (1 - 1 / row_split),
         input_bytes + weight_bytes - shared_bytes / 2,
         partials,
         partials * (depth_split > 1),

@@ -24,19 +24,17 @@ def _assign_chips(order: Sequence[Operation]) -> None:
         if operation.ipu is not None:
             _settle(operation, operation.ipu, [buffer for buffer in operation.reads if buffer.is_state])
     for operation in order:
-        placed = [buffer for buffer in (*operation.writes, *operation.reads) if buffer.ipu is not None]
-        if operation.ipu is None and placed:
-            _settle(operation, max(placed, key=lambda buffer: buffer.bytes).ipu, ())
+        if operation.ipu is None:  # a large operand that has no place yet outweighs a small one that has
+            largest = max((buffer.bytes for buffer in operation.reads), default=0)
+            _settle(operation, _chip_of_largest(operation, at_least=largest, default=None), ())
     for operation in reversed(order):
-        chips = (operation.ipu, *(buffer.ipu for buffer in (*operation.writes, *operation.reads)), 0)
-        _settle(operation, next(chip for chip in chips if chip is not None), ())
-        _adopt_unplaced_operands(operation)
+        ipu = _chip_of_largest(operation, at_least=0, default=0) if operation.ipu is None else operation.ipu
+        _settle(operation, ipu, operation.reads)
 
 
-def _adopt_unplaced_operands(operation: Operation) -> None:
-    for buffer in operation.reads:
-        if buffer.ipu is None:
-            buffer.ipu = operation.ipu
+def _chip_of_largest(operation: Operation, at_least: int, default: int | None) -> int | None:
+    placed = [b for b in (*operation.writes, *operation.reads) if b.ipu is not None and b.bytes >= at_least]
+    return max(placed, key=lambda buffer: buffer.bytes).ipu if placed else default
 
 
 def _settle(operation: Operation, ipu: int | None, also: Iterable[Buffer]) -> None:
@@ -112,7 +110,7 @@ def _pipelines(items: Sequence[Item]) -> list[Loop]:
 def _stage(loop: Loop) -> None:
     """Number the stages by the data flow, and stash each value for as many micro-batches as pass before its last use.
 
-    An operation runs in the last stage that its consumers allow, which is what puts recomputation with the backward pass.
+    An operation runs in the last stage that its consumers allow, which puts recomputation with the backward pass.
     """
     order = operations(loop.body)
     writers: dict[Buffer, Operation] = {}

@@ -103,6 +103,8 @@ class _Reader:
         returned = graph.output_node().args[0]
         outputs: list[Any] = list(returned) if isinstance(returned, list | tuple) else [returned]
         stored = {node: home for node, home in zip(outputs, homes) if home}
+        for write in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):  # AOT autograd's
+            stored[write.all_input_nodes[-1]] = values.get(write.all_input_nodes[0], ())
         order = execution_order(graph, list(stored))
         self._needed.update(order)
         fused, in_place = fused_nodes(order), computed_in_place(stored)

@@ -98,7 +98,11 @@ def _convolution_passes(
     fan_in, fan_out = weight.shape[1], weight.shape[0] // groups
     if fan_in == 1 and groups > 1:
         depthwise = Stencil(batch * weight.shape[0], window, size)
-        return depthwise, depthwise, depthwise
+        return (
+            depthwise,
+            Stencil(depthwise.planes, Window(tuple(x.shape[2:]), kernel, (1,) * len(kernel)), size),
+            depthwise,
+        )
     positions, taps = batch * prod(field), prod(kernel)
     # With a stride, each input position is reached by only some of the kernel's.
     reach = tuple(ceil(extent / step) for extent, step in zip(kernel, window.stride))

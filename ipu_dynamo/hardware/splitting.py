@@ -1,7 +1,9 @@
 """Advice on where to cut a model into pipeline stages."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,20 +27,24 @@ class _Layers:
     crossing_bytes: np.ndarray  # passed over a cut just before the layer
 
 
-def choose_stages(priced: Priced, ipus: int, target: Target) -> tuple[list[str], list[int]]:
-    """The module that each IPU starts at, and the IPU of each operation of a schedule priced on one chip."""
-    order = list(priced.costs)
+def choose_stages(priced: Priced, ipus: int, target: Target) -> tuple[list[str], dict[Operation, int]]:
+    """The module that each IPU starts at, and the IPU of the operations of a schedule priced on one chip."""
+    order = [operation for operation in priced.costs if operation.op not in ("receive", "send")]
     names, forward = _forward_layers(order)
     if ipus > len(names):
         raise ValueError(f"The model has {len(names)} modules that could start a stage, too few for {ipus} IPUs.")
     layer_of = _all_layers(order, names, forward)
-    costs = {operation: cost.repeated(priced.executions[operation]) for operation, cost in priced.costs.items()}
-    layers = _measure(names, layer_of, costs, forward)
+    costs = {
+        operation: priced.costs[operation].repeated(priced.executions[operation])
+        for operation in order
+        if operation in layer_of
+    }
+    layers = _measure(names, layer_of, costs, forward, target)
     depths = sorted({name.count(".") for name in names})
     options = [_cut(layers, ipus, depth, target) for depth in depths]
     best = min(slowest for slowest, _ in options)
     starts = next(starts for slowest, starts in options if slowest <= best * _NEARLY_AS_GOOD)
-    chips = [int(np.searchsorted(starts, layer_of[operation], side="right")) - 1 for operation in order]
+    chips = {operation: bisect_right(starts, layer) - 1 for operation, layer in layer_of.items()}
     return [names[start] for start in starts], chips
 
 
@@ -50,7 +56,7 @@ def _forward_layers(order: Sequence[Operation]) -> tuple[list[str], dict[Operati
         if operation.module in seen:
             pending.append(operation)
             continue
-        layer_of |= dict.fromkeys(pending, max(0, len(names) - 1))
+        layer_of |= dict.fromkeys(pending if names else (), len(names) - 1)
         parts = operation.module.split(".")
         prefixes = [".".join(parts[: length + 1]) for length in range(len(parts))]
         lists = {prefix for prefix, child in zip(prefixes, parts[1:]) if child.isdigit()}  # these are never called
@@ -61,7 +67,10 @@ def _forward_layers(order: Sequence[Operation]) -> tuple[list[str], dict[Operati
 
 
 def _all_layers(order: Sequence[Operation], names: list[str], forward: Mapping[Operation, int]) -> dict[Operation, int]:
-    """Give the backward pass and the update to the layers whose weights and activations they use."""
+    """Give the backward pass and the update to the layers whose weights and activations they use.
+
+    What uses none, like an optimizer's scalars, is left out.
+    """
     users: dict[Buffer, set[int]] = {}
     by_module: dict[str, set[int]] = {}
     for operation, layer in forward.items():
@@ -73,16 +82,22 @@ def _all_layers(order: Sequence[Operation], names: list[str], forward: Mapping[O
         if operation in forward:
             continue
         # Gradients flow from later layers to earlier ones.
-        reached = min((made_in[buffer] for buffer in operation.reads if buffer in made_in), default=len(names) - 1)
-        touched = [layer for buffer in operation.reads for layer in users.get(buffer, ()) if layer <= reached]
-        own = by_module.get(operation.module, set()) if operation.module else set()
-        layer_of[operation] = min(own) if len(own) == 1 else max(touched, default=reached)
-        made_in |= dict.fromkeys(operation.writes, layer_of[operation])
+        reached = min((made_in[buffer] for buffer in operation.reads if buffer in made_in), default=None)
+        touched = [layer for buffer in operation.reads for layer in users.get(buffer, ())]
+        candidates = by_module.get(operation.module) if operation.module else None
+        if candidates or touched or reached is not None:
+            below = [layer for layer in candidates or touched if reached is None or layer <= reached]
+            layer_of[operation] = max(below) if below else min(candidates or [reached or 0])
+            made_in |= dict.fromkeys(operation.writes, layer_of[operation])
     return layer_of
 
 
 def _measure(
-    names: list[str], layer_of: Mapping[Operation, int], costs: Mapping[Operation, Cost], forward: Mapping
+    names: list[str],
+    layer_of: Mapping[Operation, int],
+    costs: Mapping[Operation, Cost],
+    forward: Mapping,
+    target: Target,
 ) -> _Layers:
     layers = _Layers(names, *np.zeros((5, len(names))))
     users: dict[Buffer, list[Operation]] = {}
@@ -96,13 +111,19 @@ def _measure(
         if buffer.is_state:
             first = next((operation for operation in operations if buffer in operation.reads), operations[0])
             layers.state_bytes[layer_of[first]] += buffer.bytes * (not buffer.off_chip)
+            sharers = {layer_of[operation] for operation in operations if operation in forward}
+            if len(sharers) > 1:  # a tied weight goes over a link, and so does its gradient
+                layers.cycles[list(sharers)] += _link_cycles(buffer.bytes, target)
             continue
         if operations[0] in forward and operations[-1] not in forward:
             layers.saved_bytes[layer_of[operations[0]]] += buffer.bytes
-        used_in = [layer_of[operation] for operation in operations if operation.op != "receive"]
-        if used_in:
-            layers.crossing_bytes[min(used_in) + 1 : max(used_in) + 1] += buffer.bytes
+        used_in = [layer_of[operation] for operation in operations]
+        layers.crossing_bytes[min(used_in) + 1 : max(used_in) + 1] += buffer.bytes
     return layers
+
+
+def _link_cycles(size: Any, target: Target) -> Any:
+    return size / target.link_bytes_per_second * target.clock_hz
 
 
 def _cut(layers: _Layers, ipus: int, depth: int, target: Target) -> tuple[float, list[int]]:
@@ -115,8 +136,7 @@ def _cut(layers: _Layers, ipus: int, depth: int, target: Target) -> tuple[float,
         running = np.append(0, amounts.cumsum())
         return running[ends][None, :] - running[edges][:, None]
 
-    link_cycles = layers.crossing_bytes[edges] / target.link_bytes_per_second * target.clock_hz
-    cycles = totals(layers.cycles) + link_cycles[:, None]
+    cycles = totals(layers.cycles) + _link_cycles(layers.crossing_bytes[edges, None], target)
     block_scratch = np.maximum.reduceat(layers.scratch_bytes, edges)
     scratch = np.maximum.accumulate(np.triu(np.tile(block_scratch, (len(edges), 1))), axis=1)
     backwards = edges[:, None] >= ends[None, :]

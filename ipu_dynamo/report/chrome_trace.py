@@ -1,0 +1,37 @@
+"""The timeline in Chrome's trace event format, which Perfetto opens. Each program is a process, each lane a thread."""
+
+from collections.abc import Iterator
+from typing import Any
+
+Data = dict[str, Any]
+_LANES = {"calls": "calls", "transfers": "streams", "kernels": "kernels", "host_calls": "host calls"}
+
+
+def chrome_trace(data: Data) -> Data:
+    events: list[Data] = []
+    for process, program in enumerate(data["programs"], 1):
+        events.append({"ph": "M", "name": "process_name", "pid": process, "args": {"name": program["name"]}})
+        for thread, title in enumerate(_LANES.values(), 1):
+            events.append({"ph": "M", "name": "thread_name", "pid": process, "tid": thread, "args": {"name": title}})
+    for call in data["timeline"]:
+        for lane, name, (start, duration), details in _slices(call, data["programs"][call["program"]]):
+            place = {"pid": call["program"] + 1, "tid": list(_LANES).index(lane) + 1, "cat": _LANES[lane]}
+            events.append({"ph": "X", "name": name, "ts": start, "dur": duration, "args": details, **place})
+    about = {"format": f"{data['format']} trace", "version": data["version"], "cpu": data["machine"]["cpu"]}
+    return {"traceEvents": events, "displayTimeUnit": "ns", "otherData": about}
+
+
+def _slices(call: Data, program: Data) -> Iterator[tuple[str, str, list[float], Data]]:
+    yield "calls", program["name"], call["span"], {}
+    for row, *span in call["transfers"]:
+        stream = program["measured"]["streams"][row]
+        yield "transfers", f"{'receive' if stream['to_device'] else 'send'} {stream['name']}", span, {}
+    for lane in ("kernels", "host_calls"):
+        events = sorted(call[lane], key=lambda event: event[1])
+        # A kernel in a loop has its mean duration, which may reach into the next. Viewers drop slices that overlap.
+        next_starts = [start for _, start, _ in events[1:]] + [sum(call["span"])]
+        for (row, start, duration), next_start in zip(events, next_starts):
+            kernel = program["kernels"][row]
+            details = {key: kernel[key] for key in ("kind", "module", "flops", "measured_runs", "estimated_cycles")}
+            span = [start, max(0, min(duration, round(next_start - start, 3)))]
+            yield lane, " ".join(kernel["ops"]) or kernel["kind"], span, details

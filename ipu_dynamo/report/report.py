@@ -1,0 +1,86 @@
+"""A finished profile as plain data, and the files that it is saved in."""
+
+import json
+import os
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from ipu_dynamo.hardware.units import bytes_text, seconds_text
+from ipu_dynamo.report.chrome_trace import chrome_trace
+from ipu_dynamo.report.page import page
+from ipu_dynamo.report.schema import validate
+
+_WRITERS: dict[str, Callable[[dict[str, Any]], str]] = {
+    "html": page,
+    "json": json.dumps,
+    "trace": lambda data: json.dumps(chrome_trace(data)),
+}
+_ENDINGS = {".html": "html", ".htm": "html", ".trace.json": "trace", ".trace": "trace", ".json": "json"}
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`data` is what the JSON file holds."""
+
+    data: dict[str, Any]
+
+    def save(self, path: str | PathLike[str], format: str | None = None) -> None:
+        """Write the "html" page, the versioned "json" or a Chrome "trace". By default, the name's ending decides."""
+        _write_atomically(Path(path), _WRITERS[format_for(path, format)](self.data))
+
+    def __repr__(self) -> str:
+        return "\n".join(map(_summary, self.data["programs"])) or "Nothing ran on the device."
+
+
+def _summary(program: dict[str, Any]) -> str:
+    measured, estimate = program["measured"], program["estimate"]
+    lines = [
+        program["name"],
+        f"  measured here: {measured['calls']:,} calls, median {seconds_text(measured['latency_seconds']['p50'])}, "
+        f"{measured['host_calls']:,} host calls",
+    ]
+    if estimate:
+        lines.append(
+            f"  estimated for {len(estimate['chips'])} x {estimate['target']}: {estimate['verdict']}, "
+            f"{seconds_text(estimate['seconds'])} a call, fullest tile {bytes_text(estimate['max_tile_bytes'])}"
+        )
+    return "\n".join(lines)
+
+
+def format_for(path: str | PathLike[str], format: str | None = None) -> str:
+    if format is None:
+        name = Path(path).name.lower()
+        format = next((kind for ending, kind in _ENDINGS.items() if name.endswith(ending)), None)
+        if format is None:
+            raise ValueError(f"Cannot tell a format from {os.fspath(path)!r}. End it in .html, .json or .trace.json.")
+    if format not in _WRITERS:
+        raise ValueError(f"format must be 'html', 'json' or 'trace', not {format!r}.")
+    return format
+
+
+def _write_atomically(path: Path, text: str) -> None:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {path}: there is no folder {path.parent}.")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_profile(path: str | PathLike[str]) -> Report:
+    """Read a profile that was saved as JSON. A damaged or foreign file raises `ValueError`."""
+    try:
+        data = json.loads(Path(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{os.fspath(path)} is damaged, or was not saved as JSON: {error}") from None
+    try:
+        validate(data)
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(path)} {error}") from None
+    return Report(data)
