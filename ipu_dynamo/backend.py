@@ -68,7 +68,7 @@ def _written_inputs(module: fx.GraphModule) -> set[int]:
 
 def compile_function(
     module: fx.GraphModule, choices: Choices = Choices(), is_guarded: bool = True
-) -> Callable[..., Any]:  # noqa: B008
+) -> Callable[..., Any]:
     """Compile an ATen graph into a function of a list of arguments. Unless `is_guarded`, their strides may vary."""
     if needs_host_between(module):
         return run_in_segments(module, lambda segment: compile_function(segment, is_guarded=False))

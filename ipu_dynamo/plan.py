@@ -40,6 +40,8 @@ class Stream:
     length: int = 1
     # The position along `width` that each replica uses. By default every replica has its own.
     columns: tuple[int, ...] | None = None
+    # The tensor overlaps no other that the run fills, so kernels may use it where it is and save the copy.
+    mapped: bool = False
 
     def columns_for(self, replicas: int) -> tuple[int, ...]:
         return self.columns or tuple(range(replicas))

@@ -62,12 +62,19 @@ class RunKernel:
 
 
 @dataclass(frozen=True, eq=False)
+class NextChunk:
+    """Put the address of the stream's next chunk, in the host's tensor, in a register."""
+
+    stream: int
+    register: int
+
+
+@dataclass(frozen=True, eq=False)
 class Transfer:
-    """Move the stream's next chunk, whose number the body finds in register `chunk`."""
+    """Move the stream's current chunk, and note the time. The body is empty if kernels use the chunk in place."""
 
     stream: int
     to_device: bool
-    chunk: int
     body: Sequence[Step]
 
 
@@ -127,7 +134,7 @@ class HostCall:
     origin: Origin
 
 
-Step = RunKernel | Transfer | Repeat | Branch | BreakUnless | EachReplica | Collective | HostCall
+Step = RunKernel | NextChunk | Transfer | Repeat | Branch | BreakUnless | EachReplica | Collective | HostCall
 
 
 @dataclass(frozen=True)
@@ -233,6 +240,8 @@ def _heading(step: Step) -> str:
             return (
                 f"{step.kind}[{step.tiles} tiles]({', '.join(map(str, step.operands))})  # {' '.join(step.origin.ops)}"
             )
+        case NextChunk():
+            return f"r{step.register} = next chunk of stream {step.stream}"
         case Transfer():
             return f"{'receive' if step.to_device else 'send'} stream {step.stream}:"
         case Repeat():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 
@@ -19,7 +20,7 @@ class Op(IntEnum):
     JUMP = 2  # target
     JUMP_UNLESS_LESS = 3  # target, register, operand
     JUMP_UNLESS_TRUE = 4  # target, address operand
-    NEXT_CHUNK = 5  # chunk register, stamp register, first cursor register, length, width, replicas, columns
+    NEXT_CHUNK = 5  # registers of address, stamp, first cursor and tensor; rows, row bytes, replicas, their offsets
     STAMP = 6  # register and offset that give the register to write the time to
     TIME = 7  # first of three registers: the time since the last TIME, summed; a count; when that first began
     PAUSE_IF_DUE = 8
@@ -34,7 +35,8 @@ class Encoding:
         self.program = program
         self.host_calls: list[p.HostCall] = []
         self.register_count = program.register_count
-        self._stamp, self._untimed = self._reserve(1), self._reserve(3)
+        self._stamp_at = [self._reserve(1) for _ in program.streams]
+        self._untimed = self._reserve(3)
         # Each stream has a cursor for each replica, and a start and an end time for each chunk.
         self.cursors = [self._reserve(program.replicas) for _ in program.streams]
         # When timed, each kernel has its total nanoseconds, its number of runs and the time of its first start.
@@ -71,6 +73,8 @@ class Encoding:
             match step:
                 case p.RunKernel():
                     self._kernel(step)
+                case p.NextChunk():
+                    self._next_chunk(step)
                 case p.Transfer():
                     self._transfer(step)
                 case p.Repeat():
@@ -99,14 +103,18 @@ class Encoding:
         if self.timers:
             self._add(Op.TIME, self.timers[step])
 
-    def _transfer(self, step: p.Transfer) -> None:
+    def _next_chunk(self, step: p.NextChunk) -> None:
         stream, replicas = self.program.streams[step.stream], self.program.replicas
-        columns = stream.columns_for(replicas)
-        shape = stream.length, max(columns) + 1, replicas
-        self._add(Op.NEXT_CHUNK, step.chunk, self._stamp, self.cursors[step.stream], *shape, *columns)
-        self._add(Op.STAMP, self._stamp, self.stamps[step.stream])
+        size, columns = math.prod(stream.shape) * stream.dtype.itemsize, stream.columns_for(replicas)
+        registers = step.register, self._stamp_at[step.stream], self.cursors[step.stream]
+        rows = p.FIRST_FREE_REGISTER + step.stream, stream.length, size * (max(columns) + 1)
+        self._add(Op.NEXT_CHUNK, *registers, *rows, replicas, *(size * column for column in columns))
+
+    def _transfer(self, step: p.Transfer) -> None:
+        start = Operand(self._stamp_at[step.stream], self.stamps[step.stream])
+        self._add(Op.STAMP, start)
         self._steps(step.body)
-        self._add(Op.STAMP, self._stamp, self.stamps[step.stream] + 1)
+        self._add(Op.STAMP, Operand(start.register, start.offset + 1))
 
     def _repeat(
         self, counter: int, count: Operand, body: Sequence[p.Step], pause: bool = False, bumps: Sequence[Operand] = ()

@@ -17,14 +17,25 @@ from ipu_dynamo.device.encoding import Op
 from ipu_dynamo.lowering.llvm.code import Code, load
 from ipu_dynamo.lowering.llvm.target import Target, current_target
 from ipu_dynamo.lowering.loops.builder import Kernel, address_of
-from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, Operand, apply, constant, index_of, minimum, value_of
+from ipu_dynamo.lowering.loops.expressions import (
+    Buffer,
+    Expr,
+    Operand,
+    apply,
+    constant,
+    index_of,
+    minimum,
+    value_of,
+    where,
+)
 from ipu_dynamo.lowering.loops.indices import Index
 from ipu_dynamo.program import REPLICA
 
 LINE = 16  # words between values that different threads write; two cache lines, as CPUs fetch them in pairs
 _PIECES_PER_THREAD = 8
 _NEIGHBOURS = 4  # how many other quotas a worker looks at; the leader looks at all
-_SPINS_BEFORE_YIELD = 2000
+_SPINS_PER_LOOK = 256  # at the clock
+_PATIENCE_NANOSECONDS = 400_000  # yielding sooner would hand a shared core away for milliseconds, at every step
 _PAUSE_NANOSECONDS = 100_000_000  # how long Ctrl-C may wait, at most, for Python to get a turn
 CLOCK = time.CLOCK_MONOTONIC
 
@@ -69,8 +80,6 @@ class Slot(IntEnum):
     RESUMED = 3 * LINE + 5
     STOPPED = 3 * LINE + 6
     LAST_TIME = 3 * LINE + 7
-    SECONDS = 3 * LINE + 8
-    NANOSECONDS = 3 * LINE + 9
     REGISTERS = 4 * LINE
 
 
@@ -95,23 +104,27 @@ class _Frame:
     def quota(self, thread: Operand) -> Expr:
         return self[Slot.QUOTAS] + apply("mul", thread, LINE * 8)
 
-    def now(self) -> Expr:
-        self.k.call(self[Slot.CLOCK_GETTIME], CLOCK, self.at(Slot.SECONDS))
-        return self.k.let(self[Slot.SECONDS] * 1_000_000_000 + self[Slot.NANOSECONDS])
+    def now(self, thread: Operand = 0) -> Expr:
+        time = self.k.pointer(self.quota(thread) + 8 * LINE // 2, torch.int64, changing=True)  # the line's spare half
+        self.k.call(self[Slot.CLOCK_GETTIME], CLOCK, address_of(time))
+        return self.k.let(time[0] * 1_000_000_000 + time[1])
 
     def run_tiles(self, code: Expr, operands: Expr, first: Operand, last: Operand, thread: Operand) -> None:
         scratch = self[Slot.SCRATCH] + self[Slot.SCRATCH_STRIDE] * thread
         self.k.call(code, operands, self.at(Slot.REGISTERS), first, last, scratch, self.at(Slot.FAILURE))
 
-    def spin_until(self, ready: Callable[[], Expr]) -> None:
+    def spin_until(self, ready: Callable[[], Expr], thread: Operand = 0) -> None:
         k = self.k
-        spins = k.variable(value_of(0))
+        spins, since = k.variable(value_of(0)), k.variable(value_of(0))
         with k.forever():
             k.break_if(ready())
             k.call("pause")
             k.assign(spins, spins + 1)
-            with k.when(spins > _SPINS_BEFORE_YIELD):
-                k.call(self[Slot.SCHED_YIELD])
+            with k.when((spins & (_SPINS_PER_LOOK - 1)).eq(0)):
+                now = self.now(thread)
+                k.assign(since, where(since.eq(0), now, since))
+                with k.when(now - since > _PATIENCE_NANOSECONDS):
+                    k.call(self[Slot.SCHED_YIELD])
 
     def take_pieces(self, thread: Expr, team: Expr, quotas: Expr) -> None:
         """Work through this thread's quota, then the next ones. A job stays posted while a piece of it is held."""
@@ -202,13 +215,14 @@ class _Leader:
 
     def next_chunk(self) -> None:
         k, replica = self.k, self.k.let(self.registers[REPLICA])
-        length, width, replicas = (self.words[word] for word in (4, 5, 6))
+        length, row_bytes, replicas = (self.words[word] for word in (5, 6, 7))
         cursor = self._register(3, index_of(replica))
         row = k.let(apply("remainder", self.registers[cursor], length))
         k.store(self.registers, cursor, self.registers[cursor] + 1)
-        k.store(self.registers, self._register(1), row * width + self.words[7 + index_of(replica)])
+        offset = row * row_bytes + self.words[8 + index_of(replica)]
+        k.store(self.registers, self._register(1), self.registers[self._register(4)] + offset)
         k.store(self.registers, self._register(2), (row * replicas + replica) * 2)
-        self._advance(replicas + 7)
+        self._advance(replicas + 8)
 
     def stamp(self) -> None:
         self.k.store(self.registers, index_of(self._operand(1)), self.frame.now())
@@ -256,7 +270,7 @@ def work_kernel() -> Kernel:
             k.assign(dismissed, k.call("atomic_load", frame.at(Slot.DISMISSED)).ne(0))
             return dismissed | (k.call("atomic_load", frame.quota(thread)) > 0)
 
-        frame.spin_until(called)
+        frame.spin_until(called, thread)
         k.break_if(dismissed)
         frame.take_pieces(k.let(thread), k.let(team), minimum(team, 1 + _NEIGHBOURS))
     return k

@@ -99,6 +99,9 @@ class _Assembler:
         return p.Placement(is_shared, offset, view.dtype, view.shape, view.strides, is_frozen)  # type: ignore[arg-type]
 
     def place_temporaries(self, tasks: Sequence[w.Task]) -> Index:
+        for task in w.walk(tasks):
+            if isinstance(task.work, w.NextChunkWork) and task.work.chunk not in self.addresses:
+                self.addresses[task.work.chunk] = Operand(self._new_register())
         spans = {buffer: span for buffer, span in memory.lifetimes(tasks).items() if buffer not in self.addresses}
         private = {b: span for b, span in spans.items() if len(span.turns) > 1 and b.kind != w.MEETING}
         for buffer, span in spans.items():
@@ -155,8 +158,9 @@ class _Assembler:
             case w.BreakWork():
                 return p.BreakUnless(self._address(work.condition))
             case w.TransferWork():
-                chunk = self._counter(work.chunk)
-                return p.Transfer(work.stream, work.to_device, chunk, self.steps(work.body))
+                return p.Transfer(work.stream, work.to_device, self.steps(work.body))
+            case w.NextChunkWork():
+                return p.NextChunk(work.stream, self.addresses[work.chunk].register)
             case w.CollectiveWork():
                 return p.Collective(self.steps(work.body))
             case w.EachReplicaWork():

@@ -69,6 +69,12 @@ class Lowering:
             self.blocks[-1].owned.add(buffer)
         self.levels[buffer] = FROZEN if buffer.kind in (TEMPORARY, CONSTANT) else max(self.depth, 0)
 
+    def stand_in(self, dtype: torch.dtype) -> Buffer:
+        """A name for values that a kernel has at hand and that are never in memory."""
+        buffer = Buffer(f"sums{self.number()}", dtype)
+        self.levels[buffer] = FROZEN
+        return buffer
+
     def constant(self, tensor: torch.Tensor) -> View:
         view = self.allocate(tuple(tensor.shape), tensor.dtype, kind=CONSTANT)
         self.constants[view] = tensor

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from ipu_dynamo.lowering.context import current
 from ipu_dynamo.lowering.kernels import tiling
-from ipu_dynamo.lowering.kernels.nest import Statement
-from ipu_dynamo.lowering.kernels.packing import Pack, is_adjacent
+from ipu_dynamo.lowering.kernels.packing import Pack
 from ipu_dynamo.lowering.kernels.product import Product, ProductAxes
 from ipu_dynamo.lowering.kernels.register_tile import TileShape
+from ipu_dynamo.lowering.kernels.statements import Statement, is_adjacent_along
 from ipu_dynamo.lowering.lazy import Lazy, full, stored
-from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, Load, compute_type
+from ipu_dynamo.lowering.loops.expressions import Expr, Load, compute_type, loads_in
 from ipu_dynamo.lowering.loops.indices import (
     Axis,
     Computed,
+    Index,
     extents,
     positions,
     round_up,
@@ -20,11 +21,10 @@ from ipu_dynamo.lowering.loops.indices import (
     terms_of,
     typical,
 )
-from ipu_dynamo.lowering.loops.nodes import descendants, leaves_of, of_type, substitute
+from ipu_dynamo.lowering.loops.nodes import descendants, leaves_of, of_type
 
 _FEW_ROWS = 16  # up to here, packing the right operand costs more than it saves
-_SHORT_STRIDE = 256  # bytes between the rows of an operand that is as good as packed
-_REPACKED_ROWS = 1200  # from here, one shared packing beats one for each block of rows
+_SHORT_STRIDE = 256  # bytes between rows that still follow each other closely enough for the caches
 
 
 def contract(left: Lazy, right: Lazy, batch_inside: bool = False) -> Lazy:
@@ -33,39 +33,60 @@ def contract(left: Lazy, right: Lazy, batch_inside: bool = False) -> Lazy:
     The left operand is read where it is if its address is linear in the step. With `batch_inside`, the result is
     laid out as `[row, batch, column]`.
     """
-    lowering, dtype = current(), compute_type(left.dtype)
-    (batches, rows, runs, steps), columns = left.shape, right.shape[3]
+    dtype, columns = compute_type(left.dtype), right.shape[3]
     if 0 in (*left.shape, columns):
-        return full((batches, rows, columns), 0, dtype)
-    names = "batch", "row", "column", "run", "step"
-    axes = ProductAxes(*map(Axis, names, (batches, rows, columns, runs, steps)))
+        return full((*left.shape[:2], columns), 0, dtype)
+    axes = _axes(left, columns)
     left_load = _left_in_memory(left.to(dtype), axes)
-    right_element = right.keep_unless_cheap()[positions((axes.batch, axes.run, axes.step, axes.column))]
-
-    sizes = tiling.Sizes(*(max(typical(extent), 1) for extent in extents(axes.parts)))
-    shape = tiling.choose_tile(sizes.rows, sizes.columns, dtype, lowering.target)
-    mode = _choose_mode(left_load, right_element, axes, shape)
-    is_streamed = False
+    element = right.keep_unless_cheap()[positions((axes.batch, axes.run, axes.step, axes.column))]
+    shape = tile_for(axes.row.extent, columns, left)
+    mode = _choose_mode(left_load, element, axes, shape)
     if mode == tiling.PACKED:
         # Few rows are bound by the traffic in weights, so half types stay narrow for them.
-        right_element = _packed(right_element if sizes.rows <= _FEW_ROWS else right_element.to(dtype), axes, shape)
+        element = _packed(element if typical(axes.row.extent) <= _FEW_ROWS else element.to(dtype), axes, shape)
     elif mode == tiling.DOT:
-        shape = tiling.dot_tile(dtype, lowering.target)
-    elif mode == tiling.DIRECT:
-        is_streamed = _row_bytes(right_element, axes) > _SHORT_STRIDE
-    can_cut = mode != tiling.LOCAL or runs == 1 or _is_blockwise_packable(right_element, axes)
-    blocks = tiling.choose_tiling(sizes, mode, shape, dtype.itemsize, can_cut, is_streamed, lowering.target)
+        shape = tiling.dot_tile(dtype, current().target)
+    return _product(axes, left_load, element, mode, shape, batch_inside)
 
-    result = lowering.allocate((batches, rows, columns), dtype, (1, 0, 2) if batch_inside else None)
-    place = result[positions((axes.batch, axes.row, axes.column))]
-    sums = Buffer(f"sums{lowering.number()}", dtype)
-    lowering.levels[sums] = lowering.level_of(())
-    lowering.add(Product((Statement(place, sums[0]),), axes, left_load, right_element, sums, blocks))
+
+def contract_panels(left: Lazy, panels: Load, columns: Index, shape: TileShape) -> Lazy:
+    """`contract` with `batch_inside`, for a right operand that is already packed for tiles of this shape."""
+    axes = _axes(left, columns)
+    return _product(axes, _left_in_memory(left, axes), panels, tiling.PACKED, shape, True)
+
+
+def tile_for(rows: Index, columns: Index, like: Lazy) -> TileShape:
+    return tiling.choose_tile(
+        max(typical(rows), 1), max(typical(columns), 1), compute_type(like.dtype), current().target
+    )
+
+
+def _axes(left: Lazy, columns: Index) -> ProductAxes:
+    batches, rows, runs, steps = left.shape
+    return ProductAxes(*map(Axis, ("batch", "row", "column", "run", "step"), (batches, rows, columns, runs, steps)))
+
+
+def _product(axes: ProductAxes, left: Load, right: Expr, mode: str, shape: TileShape, batch_inside: bool) -> Lazy:
+    lowering = current()
+    sizes = tiling.Sizes(*(max(typical(extent), 1) for extent in extents(axes.parts)))
+    # A convolution's weights in PyTorch's layout are transposed with all their taps together.
+    can_cut = mode != tiling.LOCAL or sizes.runs == 1 or any(_is_adjacent(right, a) for a in (axes.column, axes.step))
+    reading = tiling.Reading(mode, shape, _is_worth_staging(left, axes, shape), can_cut)
+    blocks = tiling.choose_tiling(sizes, reading, left.dtype.itemsize, lowering.target)
+
+    result_axes = axes.batch, axes.row, axes.column
+    result = lowering.allocate(extents(result_axes), left.dtype, (1, 0, 2) if batch_inside else None)
+    sums = lowering.stand_in(left.dtype)
+    lowering.add(Product((Statement(result[positions(result_axes)], sums[0]),), sums, axes, left, right, blocks))
     return stored(result)
 
 
 def _is_plain(element: Expr) -> bool:
     return isinstance(element, Load) and element.mask is None and not of_type(Computed, descendants(element))
+
+
+def _is_adjacent(element: Expr, axis: Axis, width: int = 1) -> bool:
+    return is_adjacent_along([load.index for load in loads_in(element)], axis, width)
 
 
 def _left_in_memory(left: Lazy, axes: ProductAxes) -> Load:
@@ -78,15 +99,16 @@ def _left_in_memory(left: Lazy, axes: ProductAxes) -> Load:
     return left.store_dense(range(4))[at]
 
 
-def _row_bytes(right: Expr, axes: ProductAxes) -> int:
-    assert isinstance(right, Load)
-    return abs(typical(stride_along(right.index, axes.step) or 0)) * right.dtype.itemsize
+def _step_bytes(load: Load, axes: ProductAxes) -> int:
+    return abs(typical(stride_along(load.index, axes.step) or 0)) * load.dtype.itemsize
 
 
-def _is_blockwise_packable(right: Expr, axes: ProductAxes) -> bool:
-    return any(
-        is_adjacent(lambda index, axis=axis: substitute(right, {axis: index})) for axis in (axes.column, axes.step)
-    )  # type: ignore[misc]
+def _is_worth_staging(left: Load, axes: ProductAxes, shape: TileShape) -> bool:
+    """A transposed left operand, as in a weight gradient, would cost a cache line for every step."""
+    is_transposed = axes.row in left.leaves and _is_adjacent(left, axes.row, shape.lanes)
+    return (
+        is_transposed and _step_bytes(left, axes) >= _SHORT_STRIDE // 2 and typical(axes.column.extent) > shape.columns
+    )
 
 
 def _choose_mode(left: Load, right: Expr, axes: ProductAxes, shape: TileShape) -> str:
@@ -95,14 +117,18 @@ def _choose_mode(left: Load, right: Expr, axes: ProductAxes, shape: TileShape) -
         return tiling.PACKED
     if isinstance(right, Load) and _is_plain(right):
         column, run, step = (stride_along(right.index, axis) for axis in (axes.column, axes.run, axes.step))
-        is_matrix = None not in (column, step) and (axes.run.extent == 1 or run == step * axes.step.extent)  # type: ignore[operator]
+        is_matrix = column is not None and step is not None and (axes.run.extent == 1 or run == step * axes.step.extent)
         if is_matrix and column == 1 and axes.column.extent % shape.columns == 0:
-            if rows <= shape.rows or (_row_bytes(right, axes) <= _SHORT_STRIDE and right.dtype == left.dtype):
+            is_close = _step_bytes(right, axes) <= _SHORT_STRIDE
+            if rows <= shape.rows:
+                return tiling.DIRECT if is_close else tiling.STREAMED
+            if right.dtype == left.dtype and (step == shape.columns or (is_close and rows <= 2 * _FEW_ROWS)):
                 return tiling.DIRECT
         both_adjacent = step == 1 and stride_along(left.index, axes.step) == 1 and axes.run.extent == 1
         if is_matrix and both_adjacent and (rows <= _FEW_ROWS or typical(axes.column.extent) < shape.lanes):
             return tiling.DOT
-    return tiling.PACKED if rows >= _REPACKED_ROWS else tiling.LOCAL
+    is_shared = rows > tiling.LOCAL_ROWS or (_is_worth_staging(left, axes, shape) and rows > 4 * _FEW_ROWS)
+    return tiling.PACKED if is_shared else tiling.LOCAL
 
 
 def _packed(right: Expr, axes: ProductAxes, shape: TileShape) -> Load:

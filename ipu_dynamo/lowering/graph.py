@@ -37,7 +37,7 @@ def lower_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
         if node.op == "get_attr":
             values[node] = _attribute(operator.attrgetter(node.target)(module))
         elif node.op == "call_function":
-            lowering.node, lowering.origin = node, _origin(node, unstored)
+            lowering.node, lowering.origin = node, _origin(node, unstored, values)
             try:
                 values[node] = _lower_node(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
             except Exception as error:
@@ -55,12 +55,12 @@ def lower_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
     return results
 
 
-def _origin(node: fx.Node, unstored: dict[fx.Node, Origin]) -> Origin:
+def _origin(node: fx.Node, unstored: dict[fx.Node, Origin], values: dict[fx.Node, Any]) -> Origin:
     name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", str(node.target))
     is_view = node.target in VIEWS or node.target is operator.getitem
     origin = Origin() if is_view else Origin((name,), module_name(node), (node.meta.get("origin", node.name),))
     for operand in node.all_input_nodes:
-        if operand in unstored:
+        if operand in unstored and values[operand].is_computed():
             origin = combined(origin, unstored[operand])
     return origin
 

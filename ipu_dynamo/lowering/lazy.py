@@ -13,7 +13,8 @@ import torch
 
 from ipu_dynamo.lowering import domains
 from ipu_dynamo.lowering.context import current
-from ipu_dynamo.lowering.kernels.nest import Nest, Statement
+from ipu_dynamo.lowering.kernels.nest import Nest
+from ipu_dynamo.lowering.kernels.statements import Statement
 from ipu_dynamo.lowering.loops.expressions import (
     Expr,
     Load,

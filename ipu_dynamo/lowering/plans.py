@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -17,9 +15,9 @@ from ipu_dynamo.lowering.context import FROZEN, Lowering
 from ipu_dynamo.lowering.graph import lower_graph, write_back
 from ipu_dynamo.lowering.lazy import stored
 from ipu_dynamo.lowering.llvm.target import Target
-from ipu_dynamo.lowering.loops.expressions import Buffer
-from ipu_dynamo.lowering.loops.indices import Symbol, dense_strides
+from ipu_dynamo.lowering.loops.indices import Symbol
 from ipu_dynamo.lowering.schedule.block import close_block, open_block
+from ipu_dynamo.lowering.schedule.streams import mapped_variables
 from ipu_dynamo.program import Origin, Program
 
 
@@ -33,7 +31,8 @@ def lower_plan(
         tasks = planner.tasks(plan.steps)
         shared = frozenset(name for name, state in plan.state.items() if state.shared)
         state = {name: planner.variables[name] for name in plan.state}
-        program = assemble(lowering, tasks, [view.buffer for view in planner.chunks.values()], state, shared)
+        hosts = [view.buffer.with_(name=f"stream{n}") for n, view in enumerate(planner.chunks.values())]
+        program = assemble(lowering, tasks, hosts, state, shared)
     program.streams = tuple(planner.chunks)
     return program
 
@@ -53,22 +52,11 @@ class _PlanLowering:
             if state.frozen and (state.shared or plan.replicas == 1):
                 lowering.levels[view.buffer] = FROZEN
         transfers = [step for step in p.walk(plan.steps) if isinstance(step, (p.Receive, p.Send))]
-        self.chunks = {
-            stream: self._chunk(stream, number)
-            for number, stream in enumerate(dict.fromkeys(t.stream for t in transfers))
-        }
-        self.uses = Counter(transfer.stream for transfer in transfers)
-
-    def _chunk(self, stream: p.Stream, number: int) -> w.View:
-        """The stream's current chunk, in the host's tensor."""
-        size = math.prod(stream.shape)
-        offset = 0 if stream.length == 1 and self.plan.replicas == 1 else Symbol(f"chunk{number}").index * size
-        return w.View(
-            Buffer(f"stream{number}", stream.dtype, size, w.HOST),
-            tuple(stream.shape),
-            dense_strides(stream.shape),
-            offset,
-        )
+        streams = dict.fromkeys(transfer.stream for transfer in transfers)
+        # The device keeps each of these buffers' addresses at its stream's current chunk.
+        self.chunks = {s: w.dense_view(f"chunk{n}", tuple(s.shape), s.dtype, w.HOST) for n, s in enumerate(streams)}
+        self.mapped = mapped_variables(plan)
+        self.variables |= {name: self.chunks[transfer.stream] for name, transfer in self.mapped.items()}
 
     def tasks(self, steps: Sequence[p.Step]) -> tuple[w.Task, ...]:
         return tuple(task for step in steps for task in self._step(step))
@@ -80,13 +68,16 @@ class _PlanLowering:
                 open_block(lowering)
                 results = lower_graph(self.graphs[step], [stored(self._read(name)) for name in step.reads])
                 write_back([(self._written(name, x.shape, x.dtype), x) for name, x in zip(step.writes, results)])
-                return close_block(lowering)
+                sends = [self.mapped[name] for name in step.writes if name in self.mapped]
+                return [*(self._next_chunk(send.stream) for send in sends), *close_block(lowering)]
             case p.Receive(stream, name):
-                return self._transfer(stream, self._written(name, stream.shape, stream.dtype), self.chunks[stream])
+                return self._transfer(
+                    stream, self._written(name, stream.shape, stream.dtype), self.chunks[stream], True
+                )
             case p.Send(name, stream):
                 if self._read(name).shape != tuple(stream.shape):
                     raise CompileError(f"{name!r} has shape {self._read(name).shape}, but its stream {stream.shape}.")
-                return self._transfer(stream, self.chunks[stream], self._read(name))
+                return self._transfer(stream, self.chunks[stream], self._read(name), False)
             case p.Repeat(count, body):
                 counter, is_outermost = Symbol(f"iteration{len(lowering.counters)}"), not lowering.counters
                 lowering.counters.append(counter)
@@ -101,12 +92,15 @@ class _PlanLowering:
                 work = w.BranchWork(self.tasks(then), self.tasks(otherwise), condition)
         return [w.Task(work, Origin())]
 
-    def _transfer(self, stream: p.Stream, target: w.View, source: w.View) -> Sequence[w.Task]:
-        number, to_device = list(self.chunks).index(stream), source is self.chunks[stream]
+    def _transfer(self, stream: p.Stream, target: w.View, source: w.View, to_device: bool) -> Sequence[w.Task]:
         self.lowering.origin = origin = Origin(("receive" if to_device else "send",), "", (stream.name,))
         open_block(self.lowering)
         self.lowering.add(w.Copy(target, source), stays=True)
-        return [w.Task(w.TransferWork(close_block(self.lowering), number, to_device, Symbol(f"chunk{number}")), origin)]
+        copy = w.Task(w.TransferWork(close_block(self.lowering), list(self.chunks).index(stream), to_device), origin)
+        return [copy] if target is source and not to_device else [self._next_chunk(stream), copy]
+
+    def _next_chunk(self, stream: p.Stream) -> w.Task:
+        return w.Task(w.NextChunkWork(list(self.chunks).index(stream), self.chunks[stream].buffer), Origin())
 
     def _read(self, name: str) -> w.View:
         if name not in self.variables:

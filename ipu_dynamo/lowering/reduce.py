@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from ipu_dynamo.lowering import domains
 from ipu_dynamo.lowering.context import current
-from ipu_dynamo.lowering.kernels.nest import Nest, Statement
+from ipu_dynamo.lowering.kernels.nest import Nest
+from ipu_dynamo.lowering.kernels.statements import Statement
 from ipu_dynamo.lowering.lazy import Lazy, full, pointwise, replaced, stored
 from ipu_dynamo.lowering.loops.expressions import Apply, Expr, apply, as_expr, compute_type, fma, identity_of
 from ipu_dynamo.lowering.loops.indices import Index, Shape, axes_for, ceil_divide, positions, product, typical

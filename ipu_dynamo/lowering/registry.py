@@ -67,7 +67,7 @@ def is_used(position: int) -> bool:
     return any(user.args[1] == position for user in current().node.users)
 
 
-def _operand_type() -> torch.dtype:
+def operand_type() -> torch.dtype:
     """The type that eager promotes the node's first two operands to."""
     values = [arg.meta["val"] if isinstance(arg, fx.Node) else arg for arg in current().node.args[:2]]
     values = [(0.0 if isinstance(v, torch.SymFloat) else 0) if isinstance(v, SYMBOLIC_TYPES) else v for v in values]
@@ -84,7 +84,7 @@ def elementwise(*ops: Any, compares: bool = False) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         @lowers(*ops)
         def rule(*args: Any, **kwargs: Any) -> Lazy:
-            dtype = _operand_type() if compares else expected().dtype
+            dtype = operand_type() if compares else expected().dtype
 
             def convert(arg: Any) -> Any:
                 if isinstance(arg, Lazy):

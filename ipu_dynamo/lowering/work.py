@@ -179,7 +179,16 @@ class EachReplicaWork(Compound):
 class TransferWork(Compound):
     stream: int
     to_device: bool
-    chunk: Symbol
+
+
+class NextChunkWork(Work):
+    """Point the buffer at the stream's next chunk."""
+
+    stream: int
+    chunk: Buffer
+
+    def outputs(self) -> set[Buffer]:
+        return {self.chunk}
 
 
 class BreakWork(Work):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
 
 import torch
 
+from ipu_dynamo.lowering.kernels.packing import pack_panel
+from ipu_dynamo.lowering.kernels.register_tile import Block, TileShape
+from ipu_dynamo.lowering.kernels.statements import Fused, Statement, run_statements, store_result
 from ipu_dynamo.lowering.llvm.target import Target
 from ipu_dynamo.lowering.loops.builder import Kernel, vector_widths
 from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, Load, apply, fold_lanes, identity_of, loads_in
@@ -23,72 +25,12 @@ from ipu_dynamo.lowering.loops.indices import (
     typical,
     unflatten,
 )
-from ipu_dynamo.lowering.loops.nodes import Node, substitute, transform
-from ipu_dynamo.lowering.work import KernelWork
+from ipu_dynamo.lowering.loops.nodes import substitute, transform
 
 _TILE_ELEMENTS = 2048  # enough to hide a tile's own cost, few enough to balance threads
 _TRANSPOSE_BLOCK = 64  # the cache lines of a square this wide stay in L1 while it is transposed
 _LIGHT_COST = 16  # heavier bodies overlap well enough without unrolling
 _HOISTED_LOADS = 4  # with this many loads the same on every row, rows are the better inner loop
-
-
-class Statement(Node):
-    """`target = value`, or with a `reduction`, that of `value` over the inner axes."""
-
-    target: Load
-    value: Expr
-    reduction: str | None = None
-    per_row: bool = False  # it runs once for each point of the outer axes
-    is_stored: bool = True  # false if only its own kernel reads it
-
-    def accesses(self) -> list[Load]:
-        return [self.target] * self.is_stored + loads_in(self.value)
-
-    def __repr__(self) -> str:
-        value = f"{self.reduction} of {self.value}" if self.reduction else self.value
-        return f"{'' if self.is_stored else 'let '}{self.target} = {value}"
-
-
-class Fused(KernelWork):
-    """A kernel that runs statements. One that reads another's buffer reads it at the index where it is written."""
-
-    statements: tuple[Statement, ...]
-
-    def outputs(self) -> set[Buffer]:
-        return {statement.target.buffer for statement in self.statements if statement.is_stored}
-
-    def buffers(self) -> set[Buffer]:
-        return super().buffers() - {statement.target.buffer for statement in self.statements if not statement.is_stored}
-
-    def passes(self) -> list[int]:
-        """The sweep over the inner axes that each statement belongs to. What reads a reduction waits for the next."""
-        ready: dict[Buffer, int] = {}
-        numbers = []
-        for statement in self.statements:
-            numbers.append(max([0, *(ready.get(load.buffer, 0) for load in loads_in(statement.value))]))
-            ready[statement.target.buffer] = numbers[-1] + (statement.reduction is not None)
-        return numbers
-
-    def statement_cost(self) -> int:
-        return sum(statement.value.cost + len(statement.accesses()) for statement in self.statements)
-
-
-def forward(value: Expr, known: Mapping[Buffer, Expr]) -> Expr:
-    """Replace loads of values that the kernel has at hand."""
-    return transform(value, set(known), lambda node: known.get(node.buffer, node) if isinstance(node, Load) else node)
-
-
-def run_statements(
-    k: Kernel, statements: Sequence[Statement], at: Mapping[Axis, Index], known: Mapping[Buffer, Expr]
-) -> dict[Buffer, Expr]:
-    """Evaluate statements at one point. All loads come before any store, which is what makes updates in place safe."""
-    values = dict(known)
-    for statement in statements:
-        values[statement.target.buffer] = k.let(forward(substitute(statement.value, at), values))
-    for statement in statements:
-        if statement.is_stored and not statement.reduction:
-            store_result(k, statement, at, values[statement.target.buffer])
-    return values
 
 
 class Nest(Fused):
@@ -113,7 +55,7 @@ class Nest(Fused):
             at = dict(zip(self.outer, unflatten(tile, extents(self.outer))))
             _Row(k, self, at, 1, self._width(axis, target) if axis else 1).emit()
             return product(extents(self.outer))
-        return self._emit_across_outer(k, tile, self._width(axis, target))
+        return _Block(k, self, tile, self._width(axis, target), target.lanes()).emit()
 
     def _width(self, axis: Axis, target: Target) -> int:
         """A vector of several registers is an unrolled loop, and gives a reduction that many accumulators."""
@@ -126,42 +68,74 @@ class Nest(Fused):
                 return lanes * factor
         return lanes
 
-    def _emit_across_outer(self, k: Kernel, tile: Index, width: int) -> Index:
-        """A tile is a block of the last two outer axes, and vectors run along the last."""
-        *leading, rows, columns = (Axis("unit", 1), *self.outer) if len(self.outer) == 1 else self.outer
-        accesses = [access for statement in self.statements for access in statement.accesses()]
-        if self.inner:
-            row_block, column_block = 1, width
-        elif any(stride_along(access.index, columns) not in (0, 1) for access in accesses):
-            row_block = column_block = _TRANSPOSE_BLOCK
-        else:
-            row_block, column_block = max(1, _TILE_ELEMENTS // max(typical(columns.extent), 1)), _TILE_ELEMENTS
-        same_on_each_row = sum(rows not in access.leaves and columns in access.leaves for access in accesses)
-        rows_inside = not self.inner and same_on_each_row >= _HOISTED_LOADS and len(accesses) >= 4 * _HOISTED_LOADS
-        if rows_inside:
-            row_block = max(row_block, 16)
-        grid = (*extents(leading), ceil_divide(rows.extent, row_block), ceil_divide(columns.extent, column_block))
-        *point, row_tile, column_tile = unflatten(tile, grid)
-        row_count = k.block_length(row_tile * row_block, row_block, rows.extent)
-
-        def emit_point(row: Index, column: Index, lanes: int) -> None:
-            place = (*point, row_tile * row_block + row, column_tile * column_block + column)
-            _Row(k, self, dict(zip((*leading, rows, columns), place)), lanes, 1).emit()
-
-        for column_count in k.blocks(column_tile, column_block, columns.extent):
-            if rows_inside:
-                for column, lanes in k.vector_loop(column_count, width):
-                    with k.loop(row_count) as row:
-                        emit_point(row, column, lanes)
-            else:
-                with k.loop(row_count) as row:
-                    for column, lanes in k.vector_loop(column_count, width):
-                        emit_point(row, column, lanes)
-        return product(grid)
-
     def __repr__(self) -> str:
         axes = (", ".join(f"{axis} < {axis.extent}" for axis in axes) for axes in (self.outer, self.inner))
         return "\n  ".join(["for {} | {}:".format(*axes), *map(repr, self.statements)])
+
+
+class _Block:
+    """A tile that is a block of two outer axes, with vectors along the last."""
+
+    def __init__(self, k: Kernel, nest: Nest, tile: Index, width: int, lanes: int) -> None:
+        self.k, self.nest, self.width, self.lanes = k, nest, width, lanes
+        *others, self.columns = (Axis("unit", 1), *nest.outer) if len(nest.outer) == 1 else nest.outer
+        accesses = [access for statement in nest.statements for access in statement.accesses()]
+        strided = [access for access in accesses if stride_along(access.index, self.columns) not in (0, 1)]
+        across = [axis for axis in others if strided and stride_along(strided[0].index, axis) == 1]
+        self.rows = (across or others)[-1]
+        self.leading = [axis for axis in others if axis is not self.rows]
+        self.transposed = [load for load in dict.fromkeys(strided) if self._can_transpose(load)]
+
+        same_on_each_row = sum(self.rows not in a.leaves and self.columns in a.leaves for a in accesses)
+        self.rows_inside = not nest.inner and same_on_each_row >= _HOISTED_LOADS and len(accesses) >= 4 * _HOISTED_LOADS
+        if nest.inner:
+            self.row_block, self.column_block = 1, width
+        elif strided:
+            self.row_block = self.column_block = _TRANSPOSE_BLOCK
+        else:
+            filling = _TILE_ELEMENTS // max(typical(self.columns.extent), 1)
+            self.row_block, self.column_block = max(16 if self.rows_inside else 1, filling), _TILE_ELEMENTS
+
+        blocks = ceil_divide(self.rows.extent, self.row_block), ceil_divide(self.columns.extent, self.column_block)
+        self.grid = (*extents(self.leading), *blocks)
+        *self.point, row_tile, self.column_tile = map(k.pinned, unflatten(tile, self.grid))
+        self.first_row, self.first_column = row_tile * self.row_block, self.column_tile * self.column_block
+        self.row_count = k.block_length(self.first_row, self.row_block, self.rows.extent)
+
+    def _can_transpose(self, load: Load) -> bool:
+        is_plain = load.mask is None and load.buffer not in {s.target.buffer for s in self.nest.statements}
+        is_large = min(typical(self.rows.extent), typical(self.columns.extent), self.lanes) >= 4
+        return is_plain and is_large and not self.nest.inner and stride_along(load.index, self.rows) == 1
+
+    def _at(self, row: Index, column: Index) -> dict[Axis, Index]:
+        return dict(zip((*self.leading, self.rows, self.columns), (*self.point, self.first_row + row, column)))
+
+    def _through_scratch(self, load: Load) -> Load:
+        """Transpose the tile's part of a load in registers, which is several times faster than gathering it."""
+        vectors = -(-min(_TRANSPOSE_BLOCK, _at_most(self.columns.extent)) // self.lanes)
+        shape = TileShape(1, vectors, self.lanes)
+        block = Block(self.k.scratch(self.row_block * shape.columns, load.dtype), 0, shape.columns)
+        columns = self.first_column, self.columns.extent
+        pack_panel(self.k, shape, lambda _, i, j: substitute(load, self._at(i, j)), (1, self.row_count), columns, block)
+        return block.buffer[(self.rows.index - self.first_row) * block.stride + self.columns.index - self.first_column]
+
+    def emit(self) -> Index:
+        k, staged = self.k, {load: self._through_scratch(load) for load in self.transposed}
+        nest = transform(self.nest, {load.buffer for load in staged}, lambda node: staged.get(node, node))  # type: ignore[call-overload]
+        for column_count in k.blocks(self.column_tile, self.column_block, self.columns.extent):
+            if self.rows_inside:
+                for column, width in k.vector_loop(column_count, self.width):
+                    with k.loop(self.row_count) as row:
+                        _Row(k, nest, self._at(row, self.first_column + column), width, 1).emit()
+            else:
+                with k.loop(self.row_count) as row:
+                    for column, width in k.vector_loop(column_count, self.width):
+                        _Row(k, nest, self._at(row, self.first_column + column), width, 1).emit()
+        return product(self.grid)
+
+
+def _at_most(extent: Index) -> float:
+    return extent if isinstance(extent, int) else math.inf
 
 
 class _Row:
@@ -232,7 +206,3 @@ class _Row:
         shape = extents(self.nest.inner)
         row = self.k.scratch(product(shape) * self.outer_width, statement.target.dtype)
         return row[flatten(positions(self.nest.inner), shape) * self.outer_width + lane(self.outer_width)]
-
-
-def store_result(k: Kernel, statement: Statement, at: Mapping[Any, Index], value: Expr) -> None:
-    k.store(statement.target.buffer, substitute(statement.target.index, at), value)

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import torch
 
-from ipu_dynamo.lowering.kernels.nest import Fused, run_statements
 from ipu_dynamo.lowering.kernels.packing import pack_panel
 from ipu_dynamo.lowering.kernels.register_tile import Block, Left, dot_rows, multiply
-from ipu_dynamo.lowering.kernels.tiling import DIRECT, DOT, PACKED, Tiling
+from ipu_dynamo.lowering.kernels.statements import WithEpilogue, run_statements
+from ipu_dynamo.lowering.kernels.tiling import DIRECT, DOT, PACKED, STREAMED, Tiling
 from ipu_dynamo.lowering.llvm.target import Target
 from ipu_dynamo.lowering.loops.builder import Kernel, address_of
-from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, Load, is_less
-from ipu_dynamo.lowering.loops.indices import Axis, Index, ceil_divide, extents, product, stride_along, unflatten
+from ipu_dynamo.lowering.loops.expressions import Expr, Load, is_less
+from ipu_dynamo.lowering.loops.indices import Axis, Index, ceil_divide, extents, lane, product, stride_along, unflatten
 from ipu_dynamo.lowering.loops.nodes import Node, substitute
 
 _LIGHT_EPILOGUE = 12
@@ -30,20 +30,14 @@ class ProductAxes(Node):
     step: Axis
 
 
-class Product(Fused):
-    """The first statement's value is a load of `sums`, which stands for the sum and is never in memory."""
-
+class Product(WithEpilogue):
     axes: ProductAxes
     left: Load
     right: Expr  # when packed, a load of the first panel
-    sums: Buffer
     tiling: Tiling
 
-    def buffers(self) -> set[Buffer]:
-        return super().buffers() - {self.sums}
-
     @property
-    def result_axes(self) -> tuple[Axis, Axis, Axis]:
+    def result_axes(self) -> tuple[Axis, ...]:
         return self.axes.batch, self.axes.row, self.axes.column
 
     def operations(self) -> Index:
@@ -120,12 +114,33 @@ class _Block:
             left = Left(self.work.left.buffer, row_offsets, run_offsets, self.rows, runs, steps, step_stride)
             self._multiply(left, first_run, first_step, product(most), is_less(0, number))
 
+    def _staged(self, left: Left, most_depth: Index) -> Left:
+        """A copy of the block in strips that are one vector of rows wide, which a tile then reads in order."""
+        k, lanes, row_block = self.k, self.tiling.shape.lanes, self.tiling.row_block
+        strip = (most_depth + 2) * lanes  # the margin keeps the strips out of each other's cache sets
+        strips = k.scratch(row_block // lanes * strip, left.buffer.dtype)
+        row_offsets, run_offsets = k.scratch(row_block, torch.int64), k.scratch(1, torch.int64)
+        k.store(run_offsets, 0, 0)
+        for row, _ in k.vector_loop(row_block, lanes):
+            k.store(row_offsets, row, row // lanes * strip + row % lanes)
+        with k.loop(left.runs) as run:
+            start = k.read(left.run_offsets[run])
+            with k.loop(left.steps) as step:
+                for row, width in k.vector_loop(left.rows, lanes):
+                    source = start + step * left.step_stride + k.read(left.row_offsets[row - lane(width)]) + lane(width)
+                    place = row // lanes * strip + (run * left.steps + step) * lanes + row % lanes
+                    k.store(strips, place, left.buffer[source])
+        return Left(strips, row_offsets, run_offsets, left.rows, 1, left.runs * left.steps, lanes)
+
     def _multiply(self, left: Left, first_run: Index, first_step: Index, most_depth: Index, accumulate: Expr) -> None:
         k, axes, shape, right = self.k, self.axes, self.tiling.shape, self.work.right
         if self.tiling.mode == DOT:
             out = Block(self.sums, 0, self.stride)
             dot_rows(k, shape, left, self._in_place(0, 0, self.first_column, axes.column), self.columns, out)
             return
+        depth_block = left.runs, left.steps
+        if self.tiling.stages_left:
+            left = self._staged(left, most_depth)
         with k.loop(ceil_divide(self.columns, shape.columns)) as number:
             column = self.first_column + number * shape.columns
             ahead = None
@@ -136,7 +151,7 @@ class _Block:
                 start += (first_run * axes.step.extent + first_step) * shape.columns
                 panel = Block(right.buffer, start, shape.columns)
                 ahead = address_of(right.buffer, start + depth * shape.columns)
-            elif self.tiling.mode == DIRECT:
+            elif self.tiling.mode in (DIRECT, STREAMED):
                 panel = self._in_place(first_run, first_step, column, axes.step)
             else:
                 panel = Block(k.scratch(most_depth * shape.columns, left.buffer.dtype), 0, shape.columns)
@@ -144,7 +159,7 @@ class _Block:
                 def source(run: Index, step: Index, column: Index) -> Expr:
                     return self._right(first_run + run, first_step + step, column).widened()
 
-                pack_panel(k, shape, source, (left.runs, left.steps), (column, axes.column.extent), panel)
+                pack_panel(k, shape, source, depth_block, (column, axes.column.extent), panel)
                 if isinstance(right, Load) and stride_along(right.index, axes.column) == most_depth:
                     ahead = address_of(right.buffer, self._in_place(0, 0, column + shape.columns, axes.column).start)
             multiply(k, shape, left, panel, Block(self.sums, number * shape.columns, self.stride), accumulate, ahead)

@@ -1,5 +1,6 @@
 """The cost model that cuts a product into register tiles, cache blocks and pieces for threads."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,13 +12,19 @@ from ipu_dynamo.lowering.llvm.target import Target
 PACKED = "packed"  # from panels that an earlier task packed
 LOCAL = "local"  # each thread packs the panel that it is about to use
 DIRECT = "direct"  # where it lies; its columns are adjacent
+STREAMED = "streamed"  # likewise, but a few of its long rows at a time, as hardware prefetchers like it
 DOT = "dot"  # where it lies; its depth is adjacent
+
+LOCAL_ROWS = 288  # the most rows that share a locally packed panel; beyond it, all share one packing
 
 _SUMS_IN_FLIGHT = 10  # two FMA units, each five cycles deep
 _TALLEST_TILE = 8  # each row takes a general register
-_STREAMED_ROWS = 16  # of an operand that is read in place with a long stride: about what hardware prefetchers follow
+_STREAMS = 8  # rows of a streamed operand in flight; more would collide in L1 where the stride is a power of two
 _PIECES_PER_THREAD = 4
 _LEAST_PIECE = 100_000  # multiplications
+_ROW_TILES = 16  # a packed panel is read from beyond L2 once for this many register tiles, at most
+# The parts of L2 that are given to a block of the left operand, a panel, and the block of sums.
+_LEFT_SHARE, _PANEL_SHARE, _SUMS_SHARE = 3 / 8, 1 / 8, 1 / 4
 
 
 @dataclass(frozen=True)
@@ -30,9 +37,20 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """How a product reads its operands."""
+
+    mode: str
+    shape: TileShape
+    stages_left: bool  # its rows are adjacent, not its steps, so each block is first copied into strips
+    can_cut_depth: bool
+
+
+@dataclass(frozen=True)
 class Tiling:
     mode: str
     shape: TileShape
+    stages_left: bool
     row_block: int
     column_block: int
     # The depth is cut along the runs if there are several, else along the steps. None leaves it whole.
@@ -44,10 +62,10 @@ def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _even_block(extent: int, most: int, multiple: int = 1) -> int:
+def _even_block(extent: int, most: float, multiple: int = 1) -> int:
     """The size that cuts an extent into as few nearly equal blocks as `most` allows."""
     units = _ceil(extent, multiple)
-    return _ceil(units, _ceil(units, max(most // multiple, 1))) * multiple
+    return _ceil(units, _ceil(units, max(int(most) // multiple, 1))) * multiple
 
 
 def choose_tile(rows: int, columns: int, dtype: torch.dtype, target: Target) -> TileShape:
@@ -56,8 +74,8 @@ def choose_tile(rows: int, columns: int, dtype: torch.dtype, target: Target) -> 
     def cycles(shape: TileShape) -> float:
         tiles = _ceil(rows, shape.rows)
         height = rows / tiles
-        loads = height + shape.vectors
-        step = max(height * shape.vectors, loads, _SUMS_IN_FLIGHT) + loads / 8
+        # A panel's vectors come from L2 and the broadcast values from L1, so of equal tiles the taller wins.
+        step = max(height * shape.vectors, height + shape.vectors, _SUMS_IN_FLIGHT) + shape.vectors / 4
         return step * tiles * _ceil(columns, shape.columns)
 
     # Besides the sums, a tile keeps a row of the panel and one broadcast value in registers.
@@ -69,47 +87,36 @@ def dot_tile(dtype: torch.dtype, target: Target) -> TileShape:
     return TileShape(min((target.registers - 1) // (DOT_COLUMNS + 1), 4), 1, target.lanes(dtype))
 
 
-def choose_tiling(
-    sizes: Sizes, mode: str, shape: TileShape, itemsize: int, can_cut_depth: bool, is_streamed: bool, target: Target
-) -> Tiling:
-    """`is_streamed` says that the right operand is read in place, with a long stride between its rows."""
-    elements = target.l2_bytes // itemsize
-    depth = sizes.runs * sizes.steps
-    deepest = _STREAMED_ROWS if is_streamed else elements // (DEPTH_DIVISOR * shape.columns)
-    depth_block = None
-    if can_cut_depth and mode != DOT and depth > deepest * 3 // 2:
-        depth_block = (
-            _even_block(sizes.steps, deepest, 4) if sizes.runs == 1 else _even_block(sizes.runs, deepest // sizes.steps)
-        )
-        depth = depth_block * (1 if sizes.runs == 1 else sizes.steps)
+def choose_tiling(sizes: Sizes, reading: Reading, itemsize: int, target: Target) -> Tiling:
+    mode, shape, l2 = reading.mode, reading.shape, target.l2_bytes / itemsize
+    row_unit = math.lcm(shape.rows, shape.lanes) if reading.stages_left else shape.rows
+    row_block = _even_block(sizes.rows, LOCAL_ROWS if mode == LOCAL else _ROW_TILES * shape.rows, row_unit)
+    rows = min(row_block, sizes.rows)
 
-    # A block of the left operand stays in L2 while panels pass it. Packing a panel is repaid by many rows.
-    most_rows = max(elements // (ROW_DIVISOR * depth), LOCAL_ROWS if mode == LOCAL else 8 * shape.rows)
-    row_block = _even_block(
-        sizes.rows, min(most_rows, LOCAL_ROWS if mode == LOCAL or depth_block else 16 * shape.rows), shape.rows
-    )
-    column_block = _even_block(sizes.columns, elements // (SUM_DIVISOR * min(row_block, sizes.rows)), shape.columns)
+    deepest = min(l2 * _LEFT_SHARE / rows, l2 * _PANEL_SHARE / shape.columns if rows > shape.rows else math.inf)
+    deepest = _STREAMS if mode == STREAMED else deepest
+    depth_block = None
+    if reading.can_cut_depth and mode != DOT and sizes.runs * sizes.steps > deepest * 1.25:
+        by_runs = sizes.runs > 1
+        depth_block = (
+            _even_block(sizes.runs, deepest / sizes.steps) if by_runs else _even_block(sizes.steps, deepest, 4)
+        )
+    column_block = _even_block(sizes.columns, l2 * _SUMS_SHARE / rows, shape.columns)
 
     # Each thread reads all of one operand and its part of the other, so the larger is the one to divide.
-    columns_first = sizes.columns > sizes.rows or mode == LOCAL
+    columns_first = mode == LOCAL or (sizes.columns > sizes.rows and not reading.stages_left)
     work = sizes.batches * max(sizes.rows, 4) * sizes.columns * sizes.runs * sizes.steps
-    wanted = min(target.threads * (1 if is_streamed else _PIECES_PER_THREAD), work // _LEAST_PIECE)
+    per_thread = 1 if mode == STREAMED or reading.stages_left else _PIECES_PER_THREAD
+    wanted = min(target.threads * per_thread, work // _LEAST_PIECE)
     while target.threads > 1:
-        row_blocks, column_blocks = _ceil(sizes.rows, row_block), _ceil(sizes.columns, column_block)
-        pieces = sizes.batches * row_blocks * column_blocks
+        pieces = sizes.batches * _ceil(sizes.rows, row_block) * _ceil(sizes.columns, column_block)
         if pieces >= wanted and (wanted < 2 or pieces % target.threads == 0 or pieces >= 8 * target.threads):
             break
-        can_cut_rows = row_block > shape.rows and (mode != LOCAL or pieces < target.threads)
+        can_cut_rows = row_block > row_unit and (mode != LOCAL or pieces < target.threads)
         if column_block > shape.columns and (columns_first or not can_cut_rows):
             column_block = _even_block(sizes.columns, column_block - shape.columns, shape.columns)
         elif can_cut_rows:
-            row_block = _even_block(sizes.rows, row_block - shape.rows, shape.rows)
+            row_block = _even_block(sizes.rows, row_block - row_unit, row_unit)
         else:
             break
-    return Tiling(mode, shape, row_block, column_block, depth_block, columns_first)
-
-
-DEPTH_DIVISOR = 8
-ROW_DIVISOR = 2
-SUM_DIVISOR = 8
-LOCAL_ROWS = 288
+    return Tiling(mode, shape, reading.stages_left, row_block, column_block, depth_block, columns_first)

@@ -48,7 +48,9 @@ def _host(forced_bits: str, threads: int) -> Target:
         raise CompileError(f"ipu_dynamo needs an x86-64 CPU with AVX2 or a 64-bit Arm CPU, but this is {triple}.")
     if forced_bits not in ("", "128", "256", "512"):
         raise CompileError(f"{WIDTH_SETTING} is {forced_bits!r}, but must be 128, 256 or 512.")
-    bits = min(widest, int(forced_bits or widest))
+    # LLVM splits vectors that are too wide for the CPU, so any machine can test the kernels of every width.
+    bits = int(forced_bits or widest)
+    registers = 32 if bits == 512 else registers
     return Target(triple, llvm.get_host_cpu_name(), features.flatten(), bits, registers, _l2_bytes(), threads)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ipu_dynamo.lowering import winograd
 from ipu_dynamo.lowering.context import Unsupported, current
 from ipu_dynamo.lowering.contract import contract
 from ipu_dynamo.lowering.lazy import Lazy, assign, full, stored
@@ -46,6 +47,10 @@ def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], groups: int) -> 
     for dim, (window, first) in enumerate(zip(windows, first_taps)):
         weight = weight.narrow(2 + dim, first, window.taps)
     (batch, _, *_), (outs, ins, *taps), count = x.shape, weight.shape, len(windows)
+    if size := winograd.tile_size(
+        x, outs, windows, groups, current().is_reused(weight.keep_unless_cheap().sample().leaves)
+    ):
+        return _channels_second(winograd.correlate(x, weight, windows, size))
     outputs, patches = [w.outputs for w in windows], windows_of(with_halo(x, windows), windows)
     if ins == 1 and groups > 1:
         return _depthwise(patches, weight, outs // groups)
@@ -121,6 +126,8 @@ def weight_gradient(x: Lazy, gradient: Lazy, windows: Sequence[Window], groups: 
     all_taps = [window.taps for window in windows]
     windows, first_taps = _without_dead_taps(x, windows)
     (batch, outs, *outputs), ins, count = gradient.shape, x.shape[1] // groups, len(windows)
+    if [w.taps for w in windows] == all_taps and (size := winograd.tile_size(x, outs, windows, groups, False)):
+        return winograd.weight_gradient(x, gradient, windows, size).permute([3, 0, 1, 2])
     taps, patches = [w.taps for w in windows], windows_of(with_halo(x, windows), windows)
     gradient = with_halo(gradient, [Window(extent, 1) for extent in outputs])
     if ins == 1 and groups > 1:
@@ -132,10 +139,8 @@ def weight_gradient(x: Lazy, gradient: Lazy, windows: Sequence[Window], groups: 
     else:
         # The sum runs over the batch and the outputs. Its inner loop takes them all if they are evenly spaced.
         summed = [0, *range(3, 3 + count)]
-        if all(w.taps == 1 and w.stride == 1 and w.before == 0 for w in windows) and not x.halos:
+        if product(outputs) == 1 or (all((w.taps, w.stride, w.before) == (1, 1, 0) for w in windows) and not x.halos):
             runs, steps = 1, batch * product(outputs)
-        elif typical(outputs[-1]) < min(_SHORT_RUN, typical(batch)):
-            summed, runs, steps = [*summed[1:], 0], product(outputs), batch
         else:
             runs, steps = batch * product(outputs[:-1]), outputs[-1]
         left = patches.reshape((batch, groups, ins, *outputs, *taps)).permute(

@@ -9,7 +9,8 @@ from ipu_dynamo import debug
 from ipu_dynamo.lowering import domains
 from ipu_dynamo.lowering.context import FROZEN, Block, Lowering
 from ipu_dynamo.lowering.kernels.attention import Attention
-from ipu_dynamo.lowering.kernels.nest import Fused, Nest, Statement
+from ipu_dynamo.lowering.kernels.nest import Nest
+from ipu_dynamo.lowering.kernels.statements import Fused, Statement
 from ipu_dynamo.lowering.loops.expressions import SUPPORTED_TYPES, Buffer
 from ipu_dynamo.lowering.loops.indices import axes_for, positions
 from ipu_dynamo.lowering.schedule.fusion import fuse

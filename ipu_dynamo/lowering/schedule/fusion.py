@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ipu_dynamo.lowering.domains import Piece, common_pieces, replace_axes
-from ipu_dynamo.lowering.kernels.nest import Fused, Nest, Statement
-from ipu_dynamo.lowering.kernels.product import Product
+from ipu_dynamo.lowering.kernels.nest import Nest
+from ipu_dynamo.lowering.kernels.statements import Fused, Statement, WithEpilogue, is_adjacent_along
 from ipu_dynamo.lowering.loops.expressions import Load, loads_in
-from ipu_dynamo.lowering.loops.indices import Axis, Index, extents, product, stride_along, typical
+from ipu_dynamo.lowering.loops.indices import Axis, Index, extents, product, typical
 from ipu_dynamo.lowering.loops.nodes import substitute
 from ipu_dynamo.lowering.schedule.order import TaskGraph, Vertex
 from ipu_dynamo.lowering.work import Task
@@ -21,6 +21,7 @@ from ipu_dynamo.program import Origin
 _MOST_STATEMENTS = 24
 _SIBLING_DISTANCE = 6  # tasks that merely read the same buffer fuse only if close, or results would live too long
 _SMALL = 256  # elements; below this, strided accesses cost less than another kernel
+_WIDEST_VECTOR = 32  # only speed depends on this
 _MOST_NAMES = 24
 
 
@@ -72,7 +73,7 @@ def _joinings(host: Fused, nest: Nest) -> Iterator[Fused]:
             if access.buffer is load.buffer:
                 joined = (
                     _as_epilogue(host, access, nest, load)
-                    if isinstance(host, Product)
+                    if isinstance(host, WithEpilogue)
                     else _in_nest(host, access, nest, load)
                 )  # type: ignore[arg-type]
                 if joined is not None:
@@ -93,15 +94,11 @@ def _rebased(statement: Statement, pieces: Sequence[Piece], values: Sequence[Ind
 
 
 def _is_adjacent(statement: Statement, axis: Axis, width: int = 1) -> bool:
-    """Whether vectors along `axis` need no gather or scatter. `width` is what they are aligned to."""
-    probe = Axis("probe", width) if width > 1 else axis
-    indices = tuple(access.index for access in statement.accesses()[statement.reduction is not None :])
-    if width > 1:
-        indices = substitute(indices, {axis: Axis("vector", None).index * width + probe.index})
-    return all(stride_along(index, probe) in (0, 1) for index in indices)
+    accesses = statement.accesses()[statement.reduction is not None :]
+    return is_adjacent_along([access.index for access in accesses], axis, width)
 
 
-def _as_epilogue(host: Product, access: Load, nest: Nest, load: Load) -> Product | None:
+def _as_epilogue(host: WithEpilogue, access: Load, nest: Nest, load: Load) -> WithEpilogue | None:
     pieces = None if nest.inner else common_pieces(access.index, host.result_axes, load.index, nest.outer)
     if pieces is None:
         return None
@@ -112,8 +109,8 @@ def _as_epilogue(host: Product, access: Load, nest: Nest, load: Load) -> Product
         is_top = all(other.first is not piece.first for other in pieces[number + 1 :])
         values.append(value if is_top else value % piece.extent)
     statement = _rebased(nest.statements[0], pieces, values)
-    column = host.axes.column
-    fits = _is_adjacent(statement, column) or _is_adjacent(statement, column, 2 * host.tiling.shape.lanes)
+    column = host.result_axes[-1]
+    fits = _is_adjacent(statement, column) or _is_adjacent(statement, column, _WIDEST_VECTOR)
     return host.with_(statements=(*host.statements, statement)) if fits else None
 
 

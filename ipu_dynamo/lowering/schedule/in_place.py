@@ -6,8 +6,7 @@ the two buffers can be one if every reader of the old contents can run before th
 
 from __future__ import annotations
 
-from ipu_dynamo.lowering.kernels.nest import Fused, Statement
-from ipu_dynamo.lowering.kernels.product import Product
+from ipu_dynamo.lowering.kernels.statements import Fused, Statement, WithEpilogue
 from ipu_dynamo.lowering.loops.expressions import Buffer, Checked, loads_in
 from ipu_dynamo.lowering.loops.nodes import descendants, of_type, substitute
 from ipu_dynamo.lowering.schedule.order import TaskGraph, Vertex
@@ -92,7 +91,7 @@ def _may_overwrite(work: Work, source: Buffer, target: Buffer, writers: int) -> 
         return same_places(work.target, work.source) and work.source.buffer is target
     if not isinstance(work, Fused) or writers > 1:
         return False
-    if isinstance(work, Product) and target in work.left.leaves | work.right.leaves:
+    if isinstance(work, WithEpilogue) and target in work.operands():
         return False
     passes = dict(zip(work.statements, work.passes()))
     store = next(statement for statement in work.statements if statement.target.buffer is source)

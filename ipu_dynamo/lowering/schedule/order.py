@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ipu_dynamo.lowering.kernels.nest import Fused
+from ipu_dynamo.lowering.kernels.statements import Fused
 from ipu_dynamo.lowering.loops.expressions import Buffer
 from ipu_dynamo.lowering.work import Compound, HostWork, Task, Work
 from ipu_dynamo.program import Origin

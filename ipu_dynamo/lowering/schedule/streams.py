@@ -1,0 +1,37 @@
+"""Find the variables that can be their stream's chunk in the host's tensor, so that no copy is needed."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ipu_dynamo.plan import Branch, Compute, Plan, Receive, Repeat, Send, Step, walk
+
+
+def mapped_variables(plan: Plan) -> dict[str, Receive | Send]:
+    steps = list(walk(plan.steps))
+    transfers = [step for step in steps if isinstance(step, (Receive, Send))]
+    uses = Counter(transfer.stream for transfer in transfers)
+    writes = Counter(transfer.variable for transfer in transfers if isinstance(transfer, Receive))
+    writes.update(name for step in steps if isinstance(step, Compute) for name in step.writes)
+
+    def is_mappable(transfer: Receive | Send) -> bool:
+        # Replicas take turns, and a chunk's address is that of the last one to have had its turn.
+        alone = plan.replicas == 1 and uses[transfer.stream] == 1 and writes[transfer.variable] == 1
+        return transfer.stream.mapped and alone and transfer.variable not in plan.state
+
+    receives = [transfer for transfer in transfers if isinstance(transfer, Receive)]
+    return {each.variable: each for each in (*receives, *_sends_of_results(plan.steps)) if is_mappable(each)}
+
+
+def _sends_of_results(steps: Sequence[Step]) -> Iterator[Send]:
+    """The sends that run once for each time that their variable is computed, in the stream's own dtype."""
+    computed = {}
+    for step in steps:
+        if isinstance(step, Compute):
+            computed |= {name: (tuple(value.shape), value.dtype) for name, value in step.results().items()}
+        elif isinstance(step, Send):
+            if computed.pop(step.variable, None) == (tuple(step.stream.shape), step.stream.dtype):
+                yield step
+        elif isinstance(step, Repeat):
+            yield from _sends_of_results(step.body)
+        elif isinstance(step, Branch):
+            yield from (*_sends_of_results(step.then), *_sends_of_results(step.otherwise))
