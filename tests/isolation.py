@@ -1,5 +1,6 @@
 """Run many jobs in a child process, so that one that crashes or hangs is counted and the rest still run."""
 
+import gc
 import multiprocessing
 import signal
 
@@ -27,6 +28,7 @@ def run_isolated(function, jobs, seconds, crashed):
 
 
 def _work(function, jobs, seconds, sender):
+    gc.freeze()  # Collections would otherwise walk, and so copy, all that the parent has imported.
     for job in jobs:
         signal.alarm(seconds)  # With no handler, this ends even a loop in native code.
         sender.send(function(job))

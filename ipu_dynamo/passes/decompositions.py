@@ -4,23 +4,25 @@ from collections.abc import Callable, Collection
 
 import torch
 
+from ipu_dynamo.passes.composites import COMPOSITES
 from ipu_dynamo.torch_internals import OpOverload, core_aten_decompositions, decomposition_table
 
 aten = torch.ops.aten
 
 # Outside torch's core set, but their decompositions are as good as a rule would be.
 _EXTRA = (
-    *(aten.native_group_norm_backward, aten._adaptive_avg_pool2d, aten.grid_sampler_2d, aten.upsample_nearest1d),
-    *(aten.upsample_nearest2d, aten.upsample_nearest3d, aten.upsample_bilinear2d, aten.upsample_bicubic2d),
-    *(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d, aten.replication_pad1d),
-    *(aten.replication_pad2d, aten.replication_pad3d, aten.addmv, aten.dot, aten.mv, aten.linalg_vector_norm),
+    *(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d, aten.upsample_bilinear2d),
+    *(aten._upsample_nearest_exact1d, aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d),
+    *(aten.upsample_bicubic2d, aten.grid_sampler_2d, aten.native_group_norm_backward, aten._batch_norm_with_update),
+    *(aten._batch_norm_with_update_functional, aten._batch_norm_no_update, aten.batch_norm_backward),
+    *(aten.addmv, aten.linalg_vector_norm, aten.dist, aten.ldexp, aten.tril_indices, aten.triu_indices),
+    *(aten.narrow_copy, aten.permute_copy, aten.unbind_copy, aten.view_copy, aten.as_strided_copy),
+    *(aten.normal, aten.exponential, aten.cauchy, aten.geometric, aten.log_normal, aten.rrelu_with_noise_backward),
 )
 
 
 def decompositions(kept: Collection[OpOverload]) -> dict[OpOverload, Callable]:
-    """Torch's decompositions, less the ops that are `kept` whole because they have a rule."""
-    extra = (getattr(packet, name) for packet in _EXTRA for name in packet.overloads())
-    table = dict(core_aten_decompositions()) | {
-        op: decomposition_table[op] for op in extra if op in decomposition_table
-    }
-    return {op: rule for op, rule in table.items() if op not in kept}
+    """Torch's decompositions and ours, less the ops that are `kept` whole because they have a rule."""
+    overloads = (getattr(packet, name) for packet in _EXTRA for name in packet.overloads())
+    extra = {op: decomposition_table[op] for op in overloads if op in decomposition_table}
+    return {op: rule for op, rule in (core_aten_decompositions() | extra | COMPOSITES).items() if op not in kept}

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from ipu_dynamo import compiler
+from ipu_dynamo.compiler import Executable
 from scripts.benchmarks.runners import eager, ipu_executor
 from scripts.benchmarks.timing import interleave
 from scripts.benchmarks.workloads import Workload
@@ -23,7 +23,7 @@ def training_memory(workload: Workload) -> dict[str, int]:
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     allocated = accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
 
-    with mock.patch.object(compiler.Executable, "run", autospec=True, side_effect=compiler.Executable.run) as run:
+    with mock.patch.object(Executable, "run_at", autospec=True, side_effect=Executable.run_at) as run:
         ipu_executor(workload, model, inputs)()
     return {"eager": max(allocated), "executor": run.call_args.args[0].program.arena_bytes}
 

@@ -85,7 +85,7 @@ class NextToken(nn.Module):
         cache = self.new_cache()
         for layer in range(keys.shape[0]):
             cache.update(keys[layer], values[layer], layer)
-        logits = self.model(input_ids=token, past_key_values=cache, use_cache=True).logits
+        logits = self.model(input_ids=token, cache=cache, use_cache=True).logits
         new_keys = torch.stack([layer.keys[:, :, -1] for layer in cache.layers])
         new_values = torch.stack([layer.values[:, :, -1] for layer in cache.layers])
         return logits, new_keys, new_values

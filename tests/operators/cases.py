@@ -18,8 +18,8 @@ MODULES = {module.name: module for module in module_db}
 DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "bool")
 MODES = ("values", "strided", "gradients", "dynamic", "errors")
 
-# Some entries have thousands of samples, which take longer to make than to check.
-MOST_SAMPLES = 300
+# Some entries have thousands of samples, and making one takes a tenth as long as checking it.
+CANDIDATES_PER_SAMPLE = 12
 
 # Random operators come wrapped in a reseeding that Dynamo cannot trace.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -52,10 +52,11 @@ class Case:
     def is_uninitialized(self):
         return self.name in OPERATORS and OPERATORS[self.name].has_nondeterministic_output
 
-    def samples(self, count=None):
+    def samples(self, count=0):
         """A seeded choice of `count` samples, or all of them."""
         torch.manual_seed(0)
-        calls = list(islice(self._module_calls() if self.name in MODULES else self._operator_calls(), MOST_SAMPLES))
+        calls = self._module_calls() if self.name in MODULES else self._operator_calls()
+        calls = list(islice(calls, count * CANDIDATES_PER_SAMPLE if count else None))
         if count and count < len(calls):
             calls = random.Random(str(self)).sample(calls, count)
         return [Sample(make(), args, kwargs, strided=self.mode == "strided") for make, args, kwargs in calls]
@@ -89,8 +90,14 @@ class Sample(nn.Module):
         self.positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self.fixed = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self.tensors = [_leaf(leaves[position], strided) for position in self.positions]
+        if not isinstance(function, nn.Module):
+            # Dynamo would spend longer on the Python around an operator than AOTAutograd does tracing through it.
+            self._call = torch.compiler.allow_in_graph(lambda tensors: Sample._call(self, tensors))
 
     def forward(self, tensors):
+        return self._call(tensors)
+
+    def _call(self, tensors):
         leaves = list(self.fixed)
         for position, tensor in zip(self.positions, tensors):
             leaves[position] = tensor

@@ -24,7 +24,7 @@ class Verdict:
     detail: str = ""
 
 
-def judge(case, count=None):
+def judge(case, count=0):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with torch._dynamo.config.patch(allow_rnn=True):

@@ -1,6 +1,7 @@
 """How each op is lowered, one file for each family. Importing a file registers its rules."""
 
 from ipu_dynamo.lowering.rules import (  # noqa: F401
+    adaptive_pooling,
     arithmetic,
     attention,
     collectives,
@@ -12,8 +13,11 @@ from ipu_dynamo.lowering.rules import (  # noqa: F401
     joining,
     matmul,
     normalization,
+    ordering,
+    polynomials,
     pooling,
     random,
     reductions,
+    special,
     views,
 )

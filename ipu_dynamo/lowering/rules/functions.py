@@ -5,8 +5,10 @@ import math
 
 import torch
 
-from ipu_dynamo.lowering.loops.expressions import Expr, apply, fma, function, maximum, minimum, sqrt, where
-from ipu_dynamo.lowering.registry import elementwise
+from ipu_dynamo.lowering.context import Unsupported
+from ipu_dynamo.lowering.lazy import Lazy, pointwise
+from ipu_dynamo.lowering.loops.expressions import HALF_TYPES, Expr, apply, fma, function, maximum, minimum, sqrt, where
+from ipu_dynamo.lowering.registry import elementwise, expected, lowers
 
 aten = torch.ops.aten
 
@@ -24,6 +26,43 @@ def _rounded(op: str, x: Expr) -> Expr:
 
 for _op, _name in {aten.floor: "floor", aten.ceil: "ceil", aten.trunc: "trunc", aten.round.default: "rint"}.items():
     elementwise(_op)(functools.partial(_rounded, _name))
+
+
+@elementwise(aten.round.decimals)
+def round_to_decimals(x: Expr, decimals: int) -> Expr:
+    scale = 10.0 ** abs(decimals)
+    return _rounded("rint", x * scale) / scale if decimals >= 0 else _rounded("rint", x / scale) * scale
+
+
+@lowers(aten.nextafter)
+def next_after(x: Lazy, towards: Lazy) -> Lazy:
+    dtype = expected().dtype
+    if dtype in HALF_TYPES:
+        raise Unsupported
+    return pointwise(functools.partial(function, "nextafter"), x.to(dtype), towards.to(dtype))
+
+
+@lowers(aten.signbit)
+def sign_bit(x: Lazy) -> Lazy:
+    return x.map(
+        lambda value: (apply("copysign", 1.0, value) if x.dtype.is_floating_point else value.to(torch.int64)) < 0
+    )
+
+
+@lowers(aten.frexp.Tensor)
+def mantissa_and_exponent(x: Lazy) -> tuple[Lazy, Lazy]:
+    def exponent(value: Expr) -> Expr:
+        return where(value.ne(0) & (abs(value) < math.inf), function("logb", value) + 1, 0.0)
+
+    def mantissa(value: Expr, power: Expr) -> Expr:
+        """In two factors, since the whole scale of a subnormal overflows."""
+        half = apply("floor", power * 0.5)
+        return value * function("exp2", -half) * function("exp2", half - power)
+
+    wide = x.to(torch.float64)
+    powers = wide.map(exponent).keep()
+    return pointwise(mantissa, wide, powers), powers
+
 
 elementwise(aten.sqrt)(sqrt)
 elementwise(aten.rsqrt)(lambda x: 1.0 / sqrt(x))

@@ -18,6 +18,7 @@ from ipu_dynamo.lowering.loops.expressions import (
     identity_of,
     index_of,
     is_less,
+    maximum,
     value_of,
     where,
 )
@@ -52,7 +53,7 @@ def _looked_up(x: Lazy, source: Callable[[Shape], Sequence[Index]]) -> Element:
     return lambda index: guarded(is_less(0, x.numel), x[source(index)], 0)
 
 
-def _at_least_1d(x: Lazy) -> Lazy:
+def at_least_1d(x: Lazy) -> Lazy:
     return x if x.ndim else x.reshape((1,))
 
 
@@ -64,17 +65,17 @@ def embedding(table: Lazy, indices: Lazy, *_: Any) -> Element:
 
 @lowers(aten.index_select.default)
 def index_select(x: Lazy, dim: int, indices: Lazy) -> Element:
-    x = _at_least_1d(x)
+    x = at_least_1d(x)
     dim %= x.ndim
-    picked = checked(_at_least_1d(indices), x.shape[dim])
+    picked = checked(at_least_1d(indices), x.shape[dim])
     return _looked_up(x, lambda index: replaced(index, dim, index_of(picked[((index or (0,))[dim],)], x.shape[dim])))
 
 
 @lowers(aten.gather.default)
 def gather(x: Lazy, dim: int, indices: Lazy, sparse_grad: bool = False) -> Element:
-    x = _at_least_1d(x)
+    x = at_least_1d(x)
     dim %= x.ndim
-    picked = checked(_at_least_1d(indices), x.shape[dim])
+    picked = checked(at_least_1d(indices), x.shape[dim])
     return _looked_up(x, lambda index: replaced(index or (0,), dim, index_of(picked[index or (0,)], x.shape[dim])))
 
 
@@ -137,11 +138,11 @@ def index_put(x: Lazy, indices: Sequence[Lazy | None], values: Lazy, accumulate:
 def _scatter(x: Lazy, dim: int, indices: Lazy, source: Any, combine: str | None) -> Lazy:
     if 0 in indices.shape:
         return x
-    x, indices = _at_least_1d(x), _at_least_1d(indices)
+    x, indices = at_least_1d(x), at_least_1d(indices)
     dim %= x.ndim
     picked = _checked_once(indices, x.shape[dim])
     if isinstance(source, Lazy):
-        values = _at_least_1d(source).reindex(indices.shape, lambda index: index)
+        values = at_least_1d(source).reindex(indices.shape, lambda index: index)
     else:
         values = full(indices.shape, source, x.dtype)
     return scattered(x, values, lambda index: replaced(index, dim, index_of(picked[index], x.shape[dim])), combine)
@@ -166,8 +167,12 @@ def scatter_add(x: Lazy, dim: int, indices: Lazy, source: Lazy) -> Lazy:
 
 @lowers(aten.scatter_reduce.two)
 def scatter_reduce(x: Lazy, dim: int, indices: Lazy, source: Lazy, reduce: str, include_self: bool = True) -> Lazy:
-    if reduce not in _COMBINATIONS:
-        raise Unsupported
+    if reduce == "mean":
+        if not x.dtype.is_floating_point:
+            raise Unsupported
+        counts = _scatter(full(x.shape, include_self, torch.int64), dim, indices, 1, "add")
+        sums = scatter_reduce(x, dim, indices, source, "sum", include_self)
+        return pointwise(lambda total, count: total / maximum(count, 1), sums, counts)
     start = x if include_self else _scatter(x, dim, indices, identity_of(_COMBINATIONS[reduce], x.dtype), None)
     return _scatter(start, dim, indices, source, _COMBINATIONS[reduce])
 
@@ -176,12 +181,15 @@ def scatter_reduce(x: Lazy, dim: int, indices: Lazy, source: Lazy, reduce: str, 
 def embedding_backward(
     gradient: Lazy, indices: Lazy, rows: Index, padding_row: Index, scale_by_frequency: bool
 ) -> Lazy:
-    if scale_by_frequency:
-        raise Unsupported
     picked = checked(indices, rows).keep()
     values = Lazy(
         gradient.shape, gradient.dtype, lambda i: where(picked[i[:-1]].eq(value_of(padding_row)), 0, gradient[i])
     )
     values = values.map(Expr.widened)
     zeros = full(expected().shape, 0, values.dtype)
-    return scattered(zeros, values, lambda index: (index_of(picked[index[:-1]], rows), index[-1]), "add")
+    sums = scattered(zeros, values, lambda index: (index_of(picked[index[:-1]], rows), index[-1]), "add")
+    if not scale_by_frequency:
+        return sums
+    ones = full(picked.shape, 1, torch.int64)
+    counts = scattered(full((rows, 1), 0, torch.int64), ones, lambda index: (index_of(picked[index], rows), 0), "add")
+    return sums / counts.map(lambda count: maximum(count, 1))

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 
 from ipu_dynamo.lowering import domains
-from ipu_dynamo.lowering.context import current
+from ipu_dynamo.lowering.context import Unsupported, current
+from ipu_dynamo.lowering.host import eager_order
 from ipu_dynamo.lowering.kernels.scatter import Scatter
-from ipu_dynamo.lowering.lazy import Lazy, assign, stored
+from ipu_dynamo.lowering.lazy import Lazy, assign, is_dense, stored
 from ipu_dynamo.lowering.loops.expressions import loads_in
-from ipu_dynamo.lowering.loops.indices import Index, axes_for, positions, typical
+from ipu_dynamo.lowering.loops.indices import Index, Shape, axes_for, dot, is_nonnegative, is_within, positions, typical
 from ipu_dynamo.lowering.registry import expected, lowers
-from ipu_dynamo.lowering.rules.views import from_start, slice_start
+from ipu_dynamo.lowering.rules.views import diagonal_source, from_start, slice_start
+from ipu_dynamo.lowering.sizes import to_index, to_shape
 from ipu_dynamo.lowering.work import Copy, View
 
 aten = torch.ops.aten
@@ -80,3 +82,22 @@ def select_scatter(x: Lazy, source: Lazy, dim: int, position: Index) -> Lazy:
     dim %= x.ndim
     position = from_start(position, x.shape[dim])
     return _overwritten(x, source, lambda t: t.reindex(source.shape, lambda i: (*i[:dim], position, *i[dim:])))
+
+
+@lowers(aten.diagonal_scatter)
+def diagonal_scatter(x: Lazy, source: Lazy, *where: Any) -> Lazy:
+    return _overwritten(x, source, lambda t: t.reindex(source.shape, diagonal_source(x.ndim, *where)))
+
+
+@lowers(aten.as_strided_scatter)
+def as_strided_scatter(x: Lazy, source: Lazy, shape: Shape, strides: Shape, offset: Index | None = None) -> Lazy:
+    """The strides refer to eager's layout of `x`, and the offset to the start of its storage."""
+    traced = current().node.args[0].meta["val"]  # type: ignore[union-attr]
+    order, start = eager_order(traced), 0 if offset is None else offset - to_index(traced.storage_offset())
+    is_inside = is_nonnegative(start) and is_within(start + dot((n - 1 for n in shape), strides), x.numel)
+    if not is_inside or not is_dense(View(x.store().buffer, x.shape, to_shape(traced.stride())), order) or 0 in strides:
+        raise Unsupported
+    laid_out = x.permute(order)
+    flat = laid_out.reshape((x.numel,))
+    flat = _overwritten(flat, source, lambda t: t.reindex(shape, lambda index: (start + dot(index, strides),)))
+    return flat.reshape(laid_out.shape).permute([order.index(dim) for dim in range(x.ndim)])

@@ -28,7 +28,7 @@ from ipu_dynamo.lowering.windows import Window
 
 aten = torch.ops.aten
 
-_UNROLLED_TAPS = 9
+UNROLLED_TAPS = 9
 
 
 def _windows(count: int, outputs: Shape, taps: Any, stride: Any, padding: Any, dilation: Any = 1) -> list[Window]:
@@ -56,7 +56,7 @@ def _over_windows(
         return guarded(inside, term((*output[:leading], *place), output).to(dtype), identity_of(reduction, dtype))
 
     terms = Lazy((*shape, *(w.taps for w in windows)), dtype, element)
-    return reduce(terms, range(x.ndim, x.ndim + count), reduction, _UNROLLED_TAPS).reshape(shape)
+    return reduce(terms, range(x.ndim, x.ndim + count), reduction, UNROLLED_TAPS).reshape(shape)
 
 
 def _over_covering_windows(x: Lazy, windows: Sequence[Window], term: Callable[[Shape, Shape], Expr]) -> Lazy:
@@ -74,31 +74,35 @@ def _over_covering_windows(x: Lazy, windows: Sequence[Window], term: Callable[[S
         return guarded(all_of(conditions), term(place, (*place[:leading], *outputs)).to(dtype), 0)
 
     terms = Lazy((*x.shape, *(-(-reach // w.stride) for w, reach in zip(windows, reaches))), dtype, element)
-    return reduce(terms, range(x.ndim, terms.ndim), "add", _UNROLLED_TAPS).reshape(x.shape)
+    return reduce(terms, range(x.ndim, terms.ndim), "add", UNROLLED_TAPS).reshape(x.shape)
+
+
+def _position_in_plane(x: Lazy, count: int, place: Shape) -> Expr:
+    return value_of(flatten(place[-count:], x.shape[-count:]))
+
+
+def peaks_and_positions(x: Lazy, count: int, over_windows: Callable[..., Lazy]) -> tuple[Lazy, Lazy]:
+    """Max pooling of the last `count` dimensions. `over_windows(dtype, reduction, term)` reduces each window."""
+    x.keep()
+    peaks = over_windows(compute_type(x.dtype), "max", lambda place, _: x[place])
+    narrow = isinstance(plane := math.prod(x.shape[-count:]), int) and plane < 2**31
+    index_type = torch.int32 if narrow else torch.int64
+
+    def candidate(place: Shape, output: Shape) -> Expr:
+        """Eager picks the first of equal values, but the last NaN."""
+        value, position = x[place].widened(), _position_in_plane(x, count, place).to(index_type)
+        return where(value.ne(value), ~position, where(value.eq(peaks[output]), position, torch.iinfo(index_type).max))
+
+    if is_used(1):
+        peaks.keep()
+    return peaks, over_windows(index_type, "min", candidate).map(lambda p: maximum(p, ~p))
 
 
 def _register_max_pool(count: int, forward: Any, backward: Any) -> None:
-    def position_in_plane(x: Lazy, place: Shape) -> Expr:
-        return value_of(flatten(place[-count:], x.shape[-count:]))
-
     @lowers(forward)
     def max_pool(x: Lazy, taps: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False) -> Any:
-        windows, dtype = _windows(count, expected().shape, taps, stride, padding, dilation), compute_type(x.dtype)
-        x.keep()
-        peaks = _over_windows(x, windows, dtype, "max", lambda place, _: x[place])
-        narrow = isinstance(plane := math.prod(x.shape[-count:]), int) and plane < 2**31
-        index_type = torch.int32 if narrow else torch.int64
-
-        def candidate(place: Shape, output: Shape) -> Expr:
-            """Eager picks the first of equal values, but the last NaN."""
-            value, position = x[place].widened(), position_in_plane(x, place).to(index_type)
-            return where(
-                value.ne(value), ~position, where(value.eq(peaks[output]), position, torch.iinfo(index_type).max)
-            )
-
-        if is_used(1):
-            peaks.keep()
-        return peaks, _over_windows(x, windows, index_type, "min", candidate).map(lambda p: maximum(p, ~p))
+        windows = _windows(count, expected().shape, taps, stride, padding, dilation)
+        return peaks_and_positions(x, count, lambda *args: _over_windows(x, windows, *args))
 
     @lowers(backward)
     def max_pool_backward(
@@ -107,7 +111,9 @@ def _register_max_pool(count: int, forward: Any, backward: Any) -> None:
         gradient, chosen = gradient.keep(), chosen.keep()
         windows = _windows(count, gradient.shape, taps, stride, padding, dilation)
         return _over_covering_windows(
-            x, windows, lambda place, output: where(chosen[output].eq(position_in_plane(x, place)), gradient[output], 0)
+            x,
+            windows,
+            lambda place, output: where(chosen[output].eq(_position_in_plane(x, count, place)), gradient[output], 0),
         )
 
 

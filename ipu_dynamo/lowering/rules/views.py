@@ -1,6 +1,6 @@
 """Ops that only re-index a tensor. They cost nothing: whoever reads the result reads the source."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -113,15 +113,20 @@ def repeat(x: Lazy, _: Any) -> Lazy:
     )
 
 
-@lowers(aten.diagonal.default, kind=VIEWS)
-def diagonal(x: Lazy, offset: int = 0, first: int = 0, second: int = 1) -> Lazy:
-    starts = {first % x.ndim: max(-offset, 0), second % x.ndim: max(offset, 0)}
+def diagonal_source(ndim: int, offset: int = 0, first: int = 0, second: int = 1) -> Callable[[Shape], list[Index]]:
+    """Where each element of a diagonal is in the whole tensor."""
+    starts = {first % ndim: max(-offset, 0), second % ndim: max(offset, 0)}
 
     def source(index: Shape) -> list[Index]:
         others = iter(index)
-        return [index[-1] + starts[dim] if dim in starts else next(others) for dim in range(x.ndim)]
+        return [index[-1] + starts[dim] if dim in starts else next(others) for dim in range(ndim)]
 
-    return x.reindex(expected().shape, source)
+    return source
+
+
+@lowers(aten.diagonal.default, kind=VIEWS)
+def diagonal(x: Lazy, *where: Any) -> Lazy:
+    return x.reindex(expected().shape, diagonal_source(x.ndim, *where))
 
 
 @lowers(aten.unfold, kind=VIEWS)

@@ -1,0 +1,52 @@
+"""Products, distances, and the real cases of complex functions."""
+
+import string
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ipu_dynamo.passes.composites.table import composite
+
+aten = torch.ops.aten
+
+
+@composite(aten.addbmm.default)
+def addbmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@composite(aten._trilinear.default)
+def trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Tensor:
+    """`dims` holds the dimensions that each operand lacks, and then those that are summed."""
+    letters = string.ascii_lowercase[: a.dim() + len(dims[0])]
+    *operands, result = ("".join(x for dim, x in enumerate(letters) if dim not in lacks) for lacks in dims[:4])
+    return torch.einsum(f"{','.join(operands)}->{result}", a, b, c)
+
+
+@composite(aten._cdist_forward.default)
+def distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
+    if a.shape[-1] == 0:
+        return NotImplemented
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
+@composite(aten._pdist_forward.default)
+def pair_distances(x: Tensor, p: float = 2) -> Tensor:
+    if x.shape[-1] == 0:
+        return NotImplemented
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1).unbind()
+    return torch.linalg.vector_norm(x[first] - x[second], p, -1)
+
+
+@composite(aten.angle.default)
+def angle(x: Tensor) -> Tensor:
+    if x.is_complex():
+        return NotImplemented
+    real = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    return torch.where(real.isnan(), real, (real < 0).to(real.dtype) * torch.pi)
+
+
+@composite(aten._conj_physical.default)
+def conjugate(x: Tensor) -> Tensor:
+    return NotImplemented if x.is_complex() else x.clone()

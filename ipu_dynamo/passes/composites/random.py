@@ -1,0 +1,42 @@
+"""Random ops, in terms of uniform draws."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ipu_dynamo.passes.composites.table import composite
+
+aten = torch.ops.aten
+
+
+@composite(aten.randperm.default)
+def random_permutation(count: int, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return torch.rand(count, dtype=torch.float64).argsort().to(dtype or torch.int64)
+
+
+@composite(aten.multinomial.default)
+def multinomial(weights: Tensor, count: int, replacement: bool = False, generator: Any = None) -> Tensor:
+    if generator is not None or count <= 0 or (count > weights.shape[-1] and not replacement):
+        return NotImplemented
+    weights = weights.double()
+    is_valid = ((weights >= 0) & (weights < torch.inf)).all() & (weights.sum(-1) > 0).all()
+    torch._assert_async(is_valid, "Probabilities must be finite, not negative, and not all zero.")
+    if not replacement:
+        # The first to arrive, of exponential clocks that run at these rates.
+        return (weights / -torch.log1p(-torch.rand_like(weights))).nan_to_num(0).topk(count).indices
+    totals = weights.cumsum(-1)
+    draws = torch.rand(*weights.shape[:-1], count, dtype=torch.float64) * totals[..., -1:]
+    return torch.searchsorted(totals, draws, right=True)
+
+
+@composite(aten.rrelu_with_noise_functional.default)
+def random_leaky_relu(
+    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None
+) -> tuple[Tensor, Tensor]:
+    if generator is not None:
+        return NotImplemented
+    if not training:
+        return aten.leaky_relu(x, (lower + upper) / 2), noise.clone()
+    slopes = torch.where(x <= 0, torch.rand_like(x) * (upper - lower) + lower, 1)
+    return x * slopes, slopes

@@ -1,0 +1,39 @@
+"""Special functions over their whole range, and at their poles."""
+
+import math
+
+import pytest
+import torch
+from torch import special
+
+from tests.oracle import assert_matches_eager
+
+ENDS = torch.tensor([0.0, -0.0, 1.0, -1.0, -2.0, 0.5, math.inf, -math.inf, math.nan], dtype=torch.float64)
+SMALL = torch.logspace(-30, -0.01, 100, dtype=torch.float64)
+WIDE = torch.cat([ENDS, SMALL, torch.linspace(-40.3, 80.1, 300, dtype=torch.float64)])
+PROBABILITIES = torch.cat([ENDS, SMALL, 1 - SMALL, -SMALL, torch.linspace(0, 1, 50, dtype=torch.float64)])
+
+FUNCTIONS = {
+    "gamma family": (lambda x: [special.polygamma(order, x) for order in (0, 2, 3)], WIDE[WIDE.isfinite()]),
+    "zeta": (lambda q: [special.zeta(s, q) for s in (0.5, 1, 1.5, 4, 90)], WIDE[WIDE.isfinite()]),
+    "inverse error functions": (lambda p: [special.erfinv(p), special.ndtri(p)], PROBABILITIES),
+    "modified Bessel": (lambda x: [special.i0(x), special.i0e(x), special.i1(x), special.i1e(x)], WIDE),
+    "others": (lambda x: [special.erfcx(x), x.frexp(), x.signbit(), x.angle()], WIDE),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_whole_range(name, dtype):
+    function, x = FUNCTIONS[name]
+    assert_matches_eager(function, x.to(dtype))
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["chebyshev_polynomial_u", "shifted_chebyshev_polynomial_v", "hermite_polynomial_h", "legendre_polynomial_p"],
+)
+def test_polynomials_of_each_degree(family):
+    x, degrees = torch.linspace(-1.5, 1.5, 25, dtype=torch.float64), torch.arange(-2, 30)[:, None]
+    polynomial = getattr(special, family)
+    assert_matches_eager(lambda x, degrees: polynomial(x, degrees), x, degrees)
