@@ -1,6 +1,7 @@
 """The whole pipeline, and all that front ends use of it."""
 
 import functools
+import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -40,7 +41,8 @@ def capture(function: Function, variables: Mapping[str, Tensor]) -> Compute:
     It is called with a dict of stand-ins that have the shape, dtype and `requires_grad` of `variables`, which may be
     meta tensors. It may change them in place and call `torch.autograd.grad`. It returns further variables to write.
     """
-    return functionalize(function, variables, decomposition_table())
+    with _collector_paused():
+        return functionalize(function, variables, decomposition_table())
 
 
 def compile_plan(plan: Plan) -> Executable:
@@ -63,17 +65,30 @@ def compile_graph(module: fx.GraphModule, choices: Choices) -> tuple[Program, In
 
 def _stamped_copy(module: fx.GraphModule, number: int) -> fx.GraphModule:
     """Kernels name the nodes that they came from by these stamps."""
-    for node in module.graph.nodes:
-        node.meta["origin"] = f"{number}.{node.name}"
+    for path, part in module.named_modules(prefix=str(number)):
+        for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
+            node.meta["origin"] = f"{path}.{node.name}"
     return duplicate(module)
 
 
 @contextmanager
 def _compiling() -> Iterator[None]:
-    with COMPILING, outside_capture():
+    with COMPILING, outside_capture(), _collector_paused():
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, _STACK_DEPTH))
         try:
             yield
         finally:
             sys.setrecursionlimit(limit)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes millions of small objects, and each collection would walk all of PyTorch's too."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
