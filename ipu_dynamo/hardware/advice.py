@@ -35,7 +35,9 @@ def split_plan(plan: Plan, settings: Settings, ipus: int) -> Split:
     order = operations(items)
     for operation in order:
         operation.ipu = 0
-        operation.notes = {key: note for key, note in operation.notes.items() if key not in ("stage", "phase")}
+        operation.notes = {
+            key: note for key, note in operation.notes.items() if key not in ("stage", "phase", "execution_phase")
+        }
     starts, chips = choose_stages(price(items, replace(settings, proportion_by_ipu={})), ipus, settings.target)
 
     for operation in order:

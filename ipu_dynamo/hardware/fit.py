@@ -51,22 +51,33 @@ def check_fit(plan: Plan, strict: bool = False, **options: Any) -> None:
         del _known[id(plan)]
     known = _known.setdefault(id(plan), _Known(settings))
     strict = strict or os.environ.get(STRICT_VARIABLE, "0") not in ("", "0")
-    if (known.warned and not strict) or surely_fits(plan, settings):
+    if known.warned and not strict:
         return
-    estimate = estimate_with(plan, settings)
-    if estimate.fits:
+    try:
+        estimate = None if surely_fits(plan, settings) else estimate_with(plan, settings)
+    except Exception as error:  # advice that fails must not stop a program that runs
+        if strict:
+            raise
+        known.warned = True
+        _warn(f"Whether this program fits an IPU could not be estimated: {error!r}", RuntimeWarning)
+        return
+    if estimate is None or estimate.fits:
         return
     if strict:
         raise DoesNotFitError(_explanation(estimate))
     known.warned = True
+    _warn(f"{_explanation(estimate)}\nIt runs here all the same.", DoesNotFitWarning)
+
+
+def _warn(message: str, category: type[Warning]) -> None:
     path, line, _ = user_frame() or (__file__, 0, "")
-    warnings.warn_explicit(f"{_explanation(estimate)}\nIt runs here all the same.", DoesNotFitWarning, path, line)
+    warnings.warn_explicit(message, category, path, line)
 
 
 def settings_of(plan: Plan) -> Settings | None:
     """The settings that `plan` was last checked under."""
     known = _known.get(id(plan))
-    return known and known.settings
+    return known.settings if known else None
 
 
 def _explanation(estimate: Estimate) -> str:

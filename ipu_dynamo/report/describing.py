@@ -1,5 +1,6 @@
 """Turn a recording into the plain data that `schema` defines, with estimates beside the measurements."""
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -94,7 +95,8 @@ def _cycles_by_step(steps: Sequence[RunKernel | HostCall], estimate: Estimate) -
     for step in estimate.steps:
         if isinstance(step.origin, fx.Node):
             by_node[step.origin.meta.get("origin")] += step.cycles * step.executions
-    weight = {step: 1 + (step.flops if isinstance(step, RunKernel) else 0) for step in steps}
+    # A host call outweighs the kernels that only lay out its operands.
+    weight = {step: 1 + step.flops if isinstance(step, RunKernel) else sys.maxsize for step in steps}
     claims: Counter = Counter()
     for kernel in steps:
         claims.update(dict.fromkeys(kernel.origin.nodes, weight[kernel]))

@@ -270,9 +270,9 @@ class Block(nn.Module):
         return x + self.layers(x)
 
 
-@pytest.mark.parametrize("optimizer", [None, "adam"])
+@pytest.mark.parametrize("optimizer", [None, "sgd"])
 def test_a_split_balances_cycles_and_cuts_between_blocks(optimizer):
-    model = nn.Sequential(Block(3 * 8192), *(Block(8192) for _ in range(6)))
+    model = nn.Sequential(Block(4 * 8192), *(Block(8192) for _ in range(6)))
     split = balanced_split(lambda x: model(x).sum(), meta(512, 512), ipus=3, optimizer=optimizer)
     assert split.starts == ("model.0", "model.1", "model.4")
     assert max(split.cycles) < 1.3 * min(split.cycles)

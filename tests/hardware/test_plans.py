@@ -7,7 +7,7 @@ import torch
 
 from ipu_dynamo import primitives
 from ipu_dynamo.compiler import annotate, capture
-from ipu_dynamo.hardware import DoesNotFitError, DoesNotFitWarning, check_fit, estimate_plan
+from ipu_dynamo.hardware import DoesNotFitError, DoesNotFitWarning, check_fit, estimate_plan, fit
 from ipu_dynamo.hardware.fit import surely_fits
 from ipu_dynamo.hardware.settings import checked_settings
 from ipu_dynamo.plan import Plan, Receive, Repeat, Send, State, Stream
@@ -147,3 +147,9 @@ def test_the_quick_bound_never_passes_what_the_planner_refuses(pipelined):
         for options in [{"tiles": tiles, "pipelined": pipelined, "available_memory_proportion": 0.3}]
     }
     assert verdicts == {(False, False), (False, True), (True, True)}
+
+
+def test_an_estimate_that_fails_warns_and_lets_the_program_run(monkeypatch):
+    monkeypatch.setattr(fit, "estimate_with", lambda *_: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="could not be estimated"):
+        check_fit(chain([0], rows=2**18))

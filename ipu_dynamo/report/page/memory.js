@@ -61,37 +61,43 @@ function drawSchedule({ chips, steps, tile_limit_bytes: limit }) {
   });
 }
 
-function chipCard(chip, { tile_limit_bytes: limit, tiles }) {
-  const sizes = chip.tile_runs.map((run) => run.bytes), [most, least] = [largest(sizes), sizes.at(-1) ?? 0];
+function chipCard(chip, { tile_limit_bytes: limit }) {
   const canvas = element("canvas", "");
   canvas.setAttribute("role", "img");
   canvas.setAttribute("aria-label", `The peak memory of each tile of IPU ${chip.ipu}`);
-  return element(
-    "div", "",
-    element("b", "", `IPU ${chip.ipu}`),
-    element("span", "aside", ` busy for ${shortCount(chip.busy_cycles)} cycles`),
-    canvas,
-    element("p", "aside", `Tiles peak at ${percentText(least / limit)} to ${percentText(most / limit)} full. ` +
-      `${bytesText(chip.always_live_bytes / tiles)} of each is always live.`),
-  );
+  const facts = ` ${percentText(peakOf(chip) / limit)} full, busy for ${shortCount(chip.busy_cycles)} cycles`;
+  return element("div", "", element("b", "", `IPU ${chip.ipu}`), element("span", "aside", facts), canvas);
 }
 
-// Each tile is a little tank, filled to its peak.
-function drawTiles(canvas, chip, { tile_limit_bytes: limit }) {
+// Tiles from left to right, each with its own peak stacked up against the limit.
+function drawTiles(canvas, chip, { tile_limit_bytes: limit, tiles }) {
   const { context, width, height } = surface(canvas);
-  const tiles = chip.tile_runs.flatMap((run) => Array(run.tiles).fill(run.bytes));
-  const columns = Math.ceil(Math.sqrt((tiles.length * width) / height));
-  const across = width / columns, down = height / Math.ceil(tiles.length / columns), gap = across > 6 ? 1.5 : 0.7;
-  const [empty, used, over] = ["line", "estimated", "bad"].map(colour);
-  tiles.forEach((bytes, tile) => {
-    const x = (tile % columns) * across, y = Math.floor(tile / columns) * down, level = Math.min(1, bytes / limit);
-    context.fillStyle = empty;
-    context.fillRect(x, y, across - gap, down - gap);
-    context.fillStyle = bytes > limit ? over : used;
-    context.fillRect(x, y + (down - gap) * (1 - level), across - gap, (down - gap) * level);
-  });
-  explainOnHover(canvas, (x, y) => {
-    const tile = Math.floor(y / down) * columns + Math.floor(x / across);
-    return tile in tiles ? `Tile ${tile}: ${bytesText(tiles[tile])} of ${bytesText(limit)}` : null;
+  const bottom = height - 15, y = (bytes) => bottom * (1 - bytes / (1.03 * Math.max(limit, peakOf(chip))));
+  const code = chip.code_bytes / tiles, alwaysLive = chip.always_live_bytes / tiles;
+  const band = (className, first, count, from, to) => {
+    context.fillStyle = colour(className);
+    context.fillRect((first * width) / tiles, y(to), Math.max(1, (count * width) / tiles + 0.5), y(from) - y(to));
+  };
+  const runs = [];
+  band("line", 0, tiles, 0, limit);
+  for (const run of chip.tile_runs) {
+    const first = runs.at(-1)?.end ?? 0;
+    runs.push({ end: first + run.tiles, bytes: run.bytes });
+    band("temporary", first, run.tiles, 0, run.bytes);
+    if (run.bytes > limit) band("bad", first, run.tiles, limit, run.bytes);
+  }
+  band("estimated", 0, tiles, 0, Math.min(limit, code + alwaysLive));
+  band("text", 0, tiles, 0, Math.min(limit, code));
+  context.fillStyle = colour("bad");
+  context.fillRect(0, y(limit), width, 1.5);
+  context.fillStyle = colour("faint");
+  context.fillText("tile 0", 0, height - 6);
+  context.textAlign = "right";
+  context.fillText(countText(tiles - 1), width, height - 6);
+
+  explainOnHover(canvas, (x) => {
+    const tile = Math.floor((x * tiles) / width), run = runs.find(({ end }) => tile < end);
+    return run && `Tile ${tile}: ${bytesText(run.bytes)} of ${bytesText(limit)}\n` +
+      `${bytesText(alwaysLive)} always live, ${bytesText(code)} of code`;
   });
 }

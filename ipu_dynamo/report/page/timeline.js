@@ -17,11 +17,23 @@ function timelineEvents() {
       const repeats = kernel.measured_runs > 1 ? `\nthe mean of ${countText(kernel.measured_runs)} runs` : "";
       add(2, start, duration, kernelName(kernel), kernel.module + repeats, row % 2 ? 200 : 235);
     }
+    for (const [start, duration] of laterTrips(call, program)) {
+      add(2, start, duration, "later trips of a loop", "Their kernels are timed in total only.", null);
+    }
     for (const [row, start, duration] of call.host_calls) {
       add(3, start, duration, kernelName(program.kernels[row]), program.kernels[row].module, 330);
     }
   }
   return lanes;
+}
+
+// The long gaps that follow a kernel which ran more than once.
+function laterTrips(call, program) {
+  const events = [...call.kernels].sort((a, b) => a[1] - b[1]), [callStart, callDuration] = call.span;
+  return events.flatMap(([row, start, duration], index) => {
+    const gap = (events[index + 1]?.[1] ?? callStart + callDuration) - start - duration;
+    return program.kernels[row].measured_runs > 1 && gap > callDuration / 20 ? [[start + duration, gap]] : [];
+  });
 }
 
 class Timeline {
@@ -106,7 +118,7 @@ class Timeline {
       const right = Math.min(width, GUTTER + (event.start + event.duration - this.start) * this.scale);
       if (right < left || (right - left < 1 && Math.floor(left) === lastPixel)) continue;
       lastPixel = Math.floor(left);
-      context.fillStyle = `hsl(${event.hue} 62% 42%)`;
+      context.fillStyle = event.hue === null ? "#8593ab" : `hsl(${event.hue} 62% 42%)`;
       context.fillRect(left, top, Math.max(1, right - left - 0.5), LANE_HEIGHT - 4);
       if (right - left < 30) continue;
       context.save();
