@@ -18,6 +18,7 @@ from ipu_dynamo.torch_internals import TracingContext, aot_autograd, outside_cap
 __all__ = ["backend"]
 
 _OPTIONS = ("freeze",)
+_NO_CHOICES = Choices()
 
 
 def backend(
@@ -67,7 +68,7 @@ def _written_inputs(module: fx.GraphModule) -> set[int]:
 
 
 def compile_function(
-    module: fx.GraphModule, choices: Choices = Choices(), is_guarded: bool = True
+    module: fx.GraphModule, choices: Choices = _NO_CHOICES, is_guarded: bool = True
 ) -> Callable[..., Any]:
     """Compile an ATen graph into a function of a list of arguments. Unless `is_guarded`, their strides may vary."""
     if needs_host_between(module):

@@ -22,8 +22,11 @@ from ipu_dynamo.lowering.loops.indices import (
     typical,
 )
 from ipu_dynamo.lowering.loops.nodes import descendants, leaves_of, of_type
+from ipu_dynamo.lowering.reduce import total
 
 _FEW_ROWS = 16  # up to here, packing the right operand costs more than it saves
+_LONG_ROW = 2048
+_SHALLOWEST_PART = 256
 _SHORT_STRIDE = 256  # bytes between rows that still follow each other closely enough for the caches
 
 
@@ -41,12 +44,34 @@ def contract(left: Lazy, right: Lazy, batch_inside: bool = False) -> Lazy:
     element = right.keep_unless_cheap()[positions((axes.batch, axes.run, axes.step, axes.column))]
     shape = tile_for(axes.row.extent, columns, left)
     mode = _choose_mode(left_load, element, axes, shape)
+    if (parts := _depth_parts(axes, mode, shape)) > 1:
+        return _in_parts(left, right, parts)
     if mode == tiling.PACKED:
         # Few rows are bound by the traffic in weights, so half types stay narrow for them.
         element = _packed(element if typical(axes.row.extent) <= _FEW_ROWS else element.to(dtype), axes, shape)
     elif mode == tiling.DOT:
         shape = tiling.dot_tile(dtype, current().target)
     return _product(axes, left_load, element, mode, shape, batch_inside)
+
+
+def _depth_parts(axes: ProductAxes, mode: str, shape: TileShape) -> int:
+    """Into how many separate sums to cut the depth, where the result alone does not divide well among threads."""
+    batches, rows, columns, runs, steps = extents(axes.parts)
+    threads, cut = current().target.threads, steps if runs == 1 else runs
+    if batches != 1 or not isinstance(cut, int):
+        return 1
+    tiles = -(-typical(rows) // (2 * shape.rows)) * -(-typical(columns) // shape.columns)
+    # Whole rows of a streamed operand come from memory faster than each thread's slice of every row.
+    wanted = threads if mode == tiling.STREAMED and typical(columns) < _LONG_ROW * threads else threads // max(tiles, 1)
+    most = min(wanted, typical(runs * steps) // _SHALLOWEST_PART)
+    return next((parts for parts in range(most, 1, -1) if cut % parts == 0), 1)
+
+
+def _in_parts(left: Lazy, right: Lazy, parts: int) -> Lazy:
+    (_, rows, runs, steps), columns = left.shape, right.shape[3]
+    depth = (1, steps // parts) if runs == 1 else (runs // parts, steps)
+    sums = contract(left.reshape((rows, parts, *depth)).permute([1, 0, 2, 3]), right.reshape((parts, *depth, columns)))
+    return total(sums, [0])
 
 
 def contract_panels(left: Lazy, panels: Load, columns: Index, shape: TileShape) -> Lazy:

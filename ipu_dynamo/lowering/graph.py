@@ -45,14 +45,10 @@ def lower_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
                     error.add_note(f"While lowering {node.format_node()}\n  {user_source(node)}")
                 raise
             if isinstance(values[node], Lazy) and values[node].is_computed():
-                unstored[node] = lowering.origin
+                unstored[node] = values[node].origin = lowering.origin
     outputs = graph.output_node()
     lowering.origin, lowering.node = outer[0], outer[1] or outputs
-    results = pytree.tree_leaves(fx.map_arg(outputs.args[0], values.__getitem__))
-    for node in outputs.all_input_nodes:
-        if node in unstored:
-            values[node].origin = unstored[node]
-    return results
+    return pytree.tree_leaves(fx.map_arg(outputs.args[0], values.__getitem__))
 
 
 def _origin(node: fx.Node, unstored: dict[fx.Node, Origin], values: dict[fx.Node, Any]) -> Origin:
@@ -139,8 +135,10 @@ def _is_worth_storing(node: fx.Node, x: Lazy) -> bool:
         return True
     if loads and element.cost > 1 and current().level_of(element.leaves) == FROZEN:
         return True
-    # An op that stores its operand does so in the layout that it likes best.
-    if len(consumers) < 2 or min(consumers).target in READS_MEMORY:
+    # A convolution stores its operand itself, with the margins that it needs.
+    if len(consumers) < 2 or (
+        min(consumers).target is torch.ops.aten.convolution.default and min(consumers) in node.users
+    ):
         return False
     if any(consumer.op == "output" or consumer.target in READS_MEMORY for consumer in consumers):
         return bool(loads) or element.cost > _RECOMPUTED_COST

@@ -5,6 +5,7 @@ Nothing is computed until a tensor is stored, which appends a task to the curren
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -63,7 +64,7 @@ class Lazy:
         self.base = base  # the tensor that this one is a view of
         self.copies: dict[object, View] = {}  # in other layouts
         self.halos: list[tuple[Any, View]] = []  # copies with margins of zeros
-        self.origin = Origin()  # the nodes that it stands for, if it is a graph's output and not computed yet
+        self.origin = Origin()  # the nodes that it stands for, if it is not computed yet
         self._element = element
         self._seen: dict[Shape, Expr] = {}
 
@@ -197,7 +198,8 @@ class Lazy:
 
     def move_to(self, view: View) -> None:
         """Write the elements to `view`. If they had to be computed, later reads find them there."""
-        assign(view, self)
+        with current().working_for(self.origin):
+            assign(view, self)
         if self.is_computed():
             self._element, self.base, self._seen = view.__getitem__, None, {}
 
@@ -259,4 +261,4 @@ def _matching_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
         if end is not None and end > cuts[-1][1] and 0 not in old:
             cuts.append((count, end))
     cuts.append((len(old), len(new)))
-    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in zip(cuts, cuts[1:])]
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in itertools.pairwise(cuts)]

@@ -17,7 +17,7 @@ from ipu_dynamo.lowering.loops.indices import Index, Shape, axes_for, ceil_divid
 # Longer reductions go in chunks of about these lengths. That gives threads work, keeps what a chunk reads in cache
 # for a second pass, and keeps each accumulator to a few hundred terms, so float32 sums do not drift.
 _ALONG_MEMORY = 8192
-_ACROSS_MEMORY = 128
+_FEWEST_ROWS, _MOST_ROWS = 16, 128  # of a chunk across memory: each row is a stream for the prefetcher to follow
 _ALWAYS_UNROLLED = 3
 
 
@@ -108,8 +108,11 @@ def _chunked(x: Lazy, dims: Sequence[int], padding: Expr | None) -> _Chunks | No
     """Cut a long reduction into chunks. Without `padding`, only into equal ones."""
     order = [dim for dim in x.memory_order() if x.shape[dim] != 1]
     reduced = [dim for dim in reversed(order) if dim in dims]
-    room = _ALONG_MEMORY if order and order[-1] in dims else _ACROSS_MEMORY
-    if typical(product(x.shape[dim] for dim in reduced)) <= 4 * room:
+    width = typical(product(x.shape[dim] for dim in itertools.takewhile(lambda dim: dim not in dims, reversed(order))))
+    room = _ALONG_MEMORY if width <= 1 else min(max(_ALONG_MEMORY // width, _FEWEST_ROWS), _MOST_ROWS)
+    if typical(product(x.shape[dim] for dim in reduced)) <= 4 * room or (
+        typical(x.numel) <= 8 * _ALONG_MEMORY and width > 1
+    ):
         return None
     inside = 0
     while typical(x.shape[reduced[inside]]) <= room:

@@ -49,7 +49,7 @@ def user_frame() -> tuple[str, int, str] | None:
 
 
 def record_provenance(graph: fx.Graph) -> None:
-    """Stamp every node that `graph` gains from now on. Torch's own stack traces would make tracing five times slower."""
+    """Stamp every node that `graph` gains from now on. Torch's own stack traces make tracing five times slower."""
     create_node = graph.create_node
 
     def create_stamped_node(*args: Any, **kwargs: Any) -> fx.Node:

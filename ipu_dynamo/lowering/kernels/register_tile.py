@@ -83,7 +83,7 @@ def _matrix(k: Kernel, name: str, dtype: torch.dtype) -> Buffer:
 
 
 def _balanced_tiles(k: Kernel, rows: Index, tallest: int) -> Iterator[tuple[Index, int]]:
-    """Yield (first row, height) under a test for each height. Heights differ by one at most, as short tiles are slow."""
+    """Yield (first row, height) under a test for each height. Short tiles are slow, so heights are even."""
     tiles = ceil_divide(rows, tallest)
     done = k.variable(value_of(0))
     with k.loop(tiles) as tile:

@@ -95,6 +95,10 @@ class Expr(Node):
         return Apply(dtype, "bitcast", (self,))
 
     @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        return tuple(of_type(Load, descendants(self)))
+
+    @cached_property
     def cost(self) -> int:
         return sum(_COSTS.get(node.op, 1) for node in of_type(Apply, descendants(self)))
 
@@ -293,8 +297,10 @@ def guarded(condition: Expr, value: Expr, otherwise: Operand) -> Expr:
     return where(condition, safe, otherwise)
 
 
-def loads_in(tree: Any) -> list[Load]:
-    return of_type(Load, descendants(tree))
+def loads_in(tree: Expr | tuple[Expr, ...]) -> list[Load]:
+    if isinstance(tree, Expr):
+        return list(tree.loads)
+    return list(dict.fromkeys(load for value in tree for load in value.loads))
 
 
 def identity_of(reduction: str, dtype: torch.dtype) -> Constant:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -20,7 +21,7 @@ class Atom(Node):
     def sort_key(self) -> str:
         return repr(self)
 
-    @property
+    @cached_property
     def index(self) -> Poly:
         return Poly((((self,), 1),))
 
@@ -83,16 +84,28 @@ class Computed(Atom):
 
 
 Monomial = tuple[Atom, ...]
+_FIRST = operator.itemgetter(0)
 
 
 class Poly(Node):
     terms: tuple[tuple[Monomial, int], ...]
 
     def rebuild(self, parts: tuple) -> Index:
-        return total(product(map(_as_index, atoms)) * factor for atoms, factor in parts[0])
+        terms: list[tuple[Monomial, int]] = []
+        for (atoms, factor), (old_atoms, _) in zip(parts[0], self.terms):
+            if atoms == old_atoms:
+                terms.append((atoms, factor))
+            else:
+                terms += [(m, c * factor) for m, c in terms_of(product(map(_as_index, atoms)))]
+        return _collect(terms)
+
+    def _find_leaves(self) -> frozenset[Leaf]:
+        return frozenset().union(*[atom.leaves for atoms, _ in self.terms for atom in atoms])
 
     def __add__(self, other: Index) -> Index:
-        return total((self, other)) if isinstance(other, (int, Poly)) else NotImplemented
+        if not isinstance(other, (int, Poly)):
+            return NotImplemented
+        return self if other == 0 else _collect(self.terms + terms_of(other))
 
     def __mul__(self, other: Index) -> Index:
         if isinstance(other, int):
@@ -147,15 +160,15 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Index:
     sums: dict[Monomial, int] = {}
     for atoms, factor in terms:
         sums[atoms] = sums.get(atoms, 0) + factor
-    kept = [term for term in sums.items() if term[1]]
-    if not any(atoms for atoms, _ in kept):
-        return sums.get((), 0)
-    kept.sort(key=lambda term: [atom.sort_key for atom in term[0]])
-    return Poly(tuple(kept))
+    constant = sums.pop((), 0)
+    kept = sorted(
+        [([atom.sort_key for atom in atoms], atoms, factor) for atoms, factor in sums.items() if factor], key=_FIRST
+    )
+    return Poly((((), constant),) * bool(constant) + tuple([term[1:] for term in kept])) if kept else constant
 
 
 def total(indices: Iterable[Index]) -> Index:
-    return _collect(term for index in indices for term in terms_of(index))
+    return _collect([term for index in indices for term in terms_of(index)])
 
 
 def product(indices: Iterable[Index]) -> Index:
@@ -166,7 +179,10 @@ def product(indices: Iterable[Index]) -> Index:
 
 
 def dot(left: Iterable[Index], right: Iterable[Index]) -> Index:
-    return total(a * b for a, b in zip(left, right))
+    terms: list[tuple[Monomial, int]] = []
+    for a, b in zip(left, right):
+        terms += [(atoms, factor * b) for atoms, factor in terms_of(a)] if isinstance(b, int) else terms_of(a * b)
+    return _collect(terms)
 
 
 def ceil_divide(numerator: Index, denominator: Index) -> Index:
@@ -288,8 +304,14 @@ def stride_along(index: Index, axis: Axis) -> Index | None:
     """How far `index` moves per step of `axis`, or None if that varies."""
     if isinstance(index, int) or axis not in index.leaves:
         return 0
-    stride, rest = _divide_terms(index, axis.index)
-    return stride if is_uniform(stride) and axis not in leaves_of(rest) else None
+    terms = []
+    for atoms, factor in index.terms:
+        if any(axis in atom.leaves for atom in atoms):
+            others = tuple([atom for atom in atoms if atom is not axis])
+            if len(others) != len(atoms) - 1 or not is_uniform(others):
+                return None
+            terms.append((others, factor))
+    return _collect(terms)
 
 
 def typical(index: Index, at: Mapping[Axis, int] | None = None) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
 
@@ -29,8 +30,7 @@ class _Interning(type):
         if node is None:
             node = object.__new__(cls)  # type: ignore[arg-type]
             node.__dict__.update(zip(cls.fields, parts), parts=parts)
-            if not isinstance(node, Leaf):
-                node.__dict__["leaves"] = leaves_of(parts)
+            node.__dict__["leaves"] = node._find_leaves()
             _interned[cls, parts] = node
         return node
 
@@ -40,6 +40,21 @@ class Node(metaclass=_Interning):
 
     parts: ClassVar[tuple]
     leaves: ClassVar[frozenset[Leaf]]
+
+    def _find_leaves(self) -> frozenset[Leaf]:
+        return leaves_of(self.parts)
+
+    @cached_property
+    def children(self) -> list[Node]:
+        """The nodes among its parts, last first."""
+        found, pending = [], list(self.parts)
+        while pending:
+            part = pending.pop()
+            if type(part) is tuple:
+                pending += part
+            elif isinstance(part, Node):
+                found.append(part)
+        return found
 
     def rebuild(self, parts: tuple) -> Any:
         """This kind of node with other parts. Subclasses override it to simplify."""
@@ -55,8 +70,7 @@ class Node(metaclass=_Interning):
 class Leaf(Node):
     """A node that is substituted whole: a buffer, a loop axis, a run-time size."""
 
-    @property
-    def leaves(self) -> frozenset[Leaf]:  # type: ignore[override]
+    def _find_leaves(self) -> frozenset[Leaf]:
         return frozenset((self,))
 
 
@@ -66,9 +80,8 @@ def leaves_of(tree: Any) -> frozenset[Leaf]:
     found = _NO_LEAVES
     if isinstance(tree, tuple):
         for part in tree:
-            if isinstance(part, (Node, tuple)):
-                more = leaves_of(part)
-                found = more if found <= more else found if more <= found else found | more
+            more = leaves_of(part) if type(part) is tuple else getattr(part, "leaves", _NO_LEAVES)
+            found = more if found <= more else found if more <= found else found | more
     return found
 
 
@@ -102,13 +115,13 @@ def descendants(tree: Any, inside_leaves: bool = False) -> Iterator[Node]:
     pending = [tree]
     while pending:
         item = pending.pop()
-        if isinstance(item, tuple):
-            pending.extend(reversed(item))
+        if type(item) is tuple:
+            pending += item[::-1]
         elif isinstance(item, Node) and item not in seen:
             seen.add(item)
             yield item
             if inside_leaves or not isinstance(item, Leaf):
-                pending.append(item.parts)
+                pending += item.children
 
 
 def of_type(kind: type[T], items: Iterable[Any]) -> list[T]:

@@ -1,0 +1,59 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.kernels.cases import FLOAT_TYPES, kinds, seeded, tensor
+
+aten = torch.ops.aten
+
+
+def with_gradients(stride, padding, dilation, transposed, groups):
+    settings = stride, padding, dilation, transposed, [0] * len(stride), groups
+
+    def forward(x, w):
+        return aten.convolution(x, w, None, *settings)
+
+    def both(x, w, upstream):
+        return forward(x, w), aten.convolution_backward(upstream, x, w, None, *settings, [True, True, False])[:2]
+
+    return forward, both
+
+
+@seeded(10)
+def test_convolution_and_both_gradients(dice, check_kernel):
+    count, groups, transposed = dice.choice([1, 2, 2, 2, 3]), dice.choice([1, 1, 1, 2, 9]), dice.random() < 0.25
+    ins, outs = (groups * dice.choice([1, 1, 2] if groups > 2 else [1, 3, 8, 17, 32]) for _ in range(2))
+    taps, stride, dilation = (
+        [dice.choice(options) for _ in range(count)] for options in ([1, 2, 3, 3], [1, 1, 2], [1, 1, 2])
+    )
+    padding = [dice.randint(0, tap // 2) for tap in taps]
+    space = [(tap - 1) * step + dice.randint(1, 18 // count) for tap, step in zip(taps, dilation)]
+    dtype = dice.choice(FLOAT_TYPES)
+    x = tensor(dice, dice.randint(1, 3), ins, *space, dtype=dtype)
+    w = tensor(dice, *((ins, outs // groups) if transposed else (outs, ins // groups)), *taps, dtype=dtype)
+    forward, both = with_gradients(stride, padding, dilation, transposed, groups)
+    check_kernel(both, x, w, tensor(dice, *forward(x.double(), w.double()).shape, dtype=dtype))
+
+
+@pytest.mark.parametrize(("batch", "height", "width", "padding"), [(3, 23, 18, 1), (128, 2, 2, 1), (2, 30, 27, 0)])
+def test_winograd_is_as_accurate_as_the_other_kernels_must_be(batch, height, width, padding, check_kernel):
+    x, w = torch.randn(batch, 128, height, width), torch.randn(192, 128, 3, 3)
+    forward, both = with_gradients([1, 1], [padding] * 2, [1, 1], False, 1)
+    program = check_kernel(both, x, w, torch.randn_like(forward(x, w)))
+    assert kinds(program).count("tiledresult") == 3
+
+
+@pytest.mark.parametrize("channels", [5, 64])
+def test_image_size_is_a_run_time_argument(channels, check_kernel):
+    def network(x):
+        w = torch.arange(channels * channels * 9.0, dtype=x.dtype).reshape(channels, channels, 3, 3) % 7 - 3
+        return F.max_pool2d(F.conv2d(x, w, padding=1), 3, 2, 1), F.conv2d(x, w, stride=2, padding=1)
+
+    check_kernel(lambda x: network(x[:, :channels]), torch.randn(2, channels + 1, 21, 26), symbolic=True)
+
+
+def test_taps_that_see_only_padding_are_skipped(check_kernel):
+    forward, both = with_gradients([1, 1], [1, 1], [1, 1], False, 1)
+    x, w = torch.randn(8, 24, 1, 1), torch.randn(40, 24, 3, 3)
+    program = check_kernel(both, x, w, forward(x, w))
+    assert {step.flops for step in program.steps if step.kind == "product"} == {2 * 8 * 24 * 40}

@@ -1,0 +1,43 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.kernels.cases import FLOAT_TYPES, extent, kinds, seeded, tensor
+
+
+@seeded(10)
+def test_elementwise_and_reductions_in_any_layout(dice, check_kernel):
+    shape, dtype = [extent(dice, most) for most in dice.sample([5, 90, 700], 3)], dice.choice(FLOAT_TYPES)
+    dims = dice.sample(range(3), dice.randint(1, 3))
+
+    def function(x, y):
+        return x * y, (x * x).sum(dims), x.amax(dims), y.var(dims, correction=0), x.softmax(dims[0]), x.argmin(dims[0])
+
+    check_kernel(function, *(tensor(dice, *shape, dtype=dtype) for _ in range(2)), symbolic=dice.random() < 0.25)
+
+
+@seeded(3)
+def test_gather_and_scatter(dice, check_kernel):
+    rows, columns = extent(dice, 50), extent(dice, 200)
+
+    def function(x, picks, values):
+        return x[picks], x.index_add(0, picks, values), values.cumsum(0), x.t()[:, picks]
+
+    check_kernel(function, tensor(dice, rows, columns), torch.randint(rows, (37,)), tensor(dice, 37, columns))
+
+
+@pytest.mark.parametrize("function", [lambda x: x.softmax(-1), lambda x: F.layer_norm(x * 2, (100,)).tanh()])
+def test_a_row_is_normalized_in_one_kernel(function, check_kernel):
+    assert kinds(check_kernel(function, torch.randn(30, 100))) == ["nest"]
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sigmoid"])
+def test_elementary_functions_are_within_four_ulp(name, run_guarded):
+    every_magnitude = torch.randint(-(2**31), 2**31, (100_000,)).int().view(torch.float32)
+    special = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1.0, -1.0])
+    x = torch.cat([every_magnitude, torch.randn(100_000) * 3, torch.randn(20_000) * 40, special])
+    (ours,), _ = run_guarded(getattr(torch, name), x)
+    limits = torch.finfo(torch.float32)
+    exact = getattr(torch, name)(x.double())
+    exact = exact.where(exact.abs() <= limits.max, exact * torch.inf)
+    torch.testing.assert_close(ours.double(), exact, rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True)

@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from tests.kernels.cases import FLOAT_TYPES, extent, kinds, seeded, tensor
+
+
+@seeded(16)
+def test_matmul_of_any_shape_and_layout(dice, check_kernel):
+    rows, depth, columns, dtype = extent(dice, 320), extent(dice, 1400), extent(dice, 300), dice.choice(FLOAT_TYPES)
+    args = [tensor(dice, *shape, dtype=dtype) for shape in ((columns,), (rows, depth), (depth, columns))]
+    symbolic = dice.random() < 0.25
+    frozen = (0, 2) if dice.random() < 0.3 and not symbolic else ()
+    check_kernel(lambda bias, a, b: torch.addmm(bias, a, b).relu(), *args, frozen=frozen, symbolic=symbolic)
+
+
+@seeded(4)
+def test_batched_matmul(dice, check_kernel):
+    batch, rows, depth, columns = dice.randint(2, 5), *(extent(dice, 70) for _ in range(3))
+    check_kernel(torch.bmm, tensor(dice, batch, rows, depth), tensor(dice, batch, depth, columns))
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "left_transposed", "right_transposed"),
+    [
+        pytest.param(1, 1030, 192, False, False, id="streamed"),
+        pytest.param(7, 203, 77, False, True, id="dot"),
+        pytest.param(101, 700, 150, True, False, id="staged"),
+        pytest.param(3, 4096, 16, False, False, id="deep"),
+        pytest.param(401, 1100, 70, False, True, id="packed"),
+    ],
+)
+def test_each_way_of_reading_the_operands(rows, depth, columns, left_transposed, right_transposed, check_kernel):
+    a = torch.randn(depth, rows).t() if left_transposed else torch.randn(rows, depth)
+    b = torch.randn(columns, depth).t() if right_transposed else torch.randn(depth, columns)
+    check_kernel(torch.mm, a, b)
+
+
+def test_bias_activation_and_residual_are_the_matmuls_epilogue(check_kernel):
+    def layer(x, w, bias):
+        return torch.nn.functional.gelu(x @ w + bias) + x
+
+    assert kinds(check_kernel(layer, torch.randn(3, 20, 64), torch.randn(64, 64), torch.randn(64))) == ["product"]

@@ -1,0 +1,111 @@
+import ctypes
+import gc
+import os
+
+import pytest
+import torch
+
+from ipu_dynamo.device.runner import entry_kernel, work_kernel
+from ipu_dynamo.lowering.kernels.register_tile import TileShape, _dot_routine, _multiply_routine
+from ipu_dynamo.lowering.llvm import cache, code
+from ipu_dynamo.lowering.llvm.emit import emit_module
+from ipu_dynamo.lowering.llvm.target import Target, current_target
+from ipu_dynamo.lowering.loops.builder import Kernel
+from ipu_dynamo.lowering.loops.expressions import function
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+def answer(value=42):
+    """Load and run a kernel. Returns whether its code had to be generated."""
+    k = Kernel()
+    k.store(k.pointer(k.parameter("out"), torch.int64), 0, value)
+    gc.collect(0)
+    before, out = code.statistics["generated"], torch.zeros((), dtype=torch.int64)
+    loaded = code.load(k, current_target())
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(loaded.address)(out.data_ptr())
+    assert out == value
+    return code.statistics["generated"] > before
+
+
+def test_a_warm_cache_generates_no_code():
+    assert [answer(), answer(), answer(43)] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda e: b"", lambda e: e[:20], lambda e: e[:-1], lambda e: e[:99] + b"?" + e[100:]]
+)
+def test_a_damaged_entry_costs_one_recompile(damage):
+    answer()
+    (entry,) = cache.folder().iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [answer(), answer()] == [True, False]
+
+
+def test_another_kernels_entry_is_not_taken_for_this_one():
+    answer(1), answer(2)
+    first, second = cache.folder().iterdir()
+    first.write_bytes(second.read_bytes())
+    assert sorted([answer(1), answer(2)]) == [False, True]
+
+
+def test_a_cache_that_cannot_be_written_costs_only_recompiles(monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    assert [answer(), answer()] == [True, True]
+    assert not list(cache.folder().iterdir())
+
+
+def test_the_cache_is_private_and_unused_if_others_can_write_to_it():
+    answer()
+    assert cache.folder().stat().st_mode & 0o077 == 0
+    cache.folder().chmod(0o777)
+    assert answer()
+
+
+def test_trimming_keeps_the_most_recently_used():
+    for age, value in enumerate((1, 2, 3)):
+        known = set(cache.folder().iterdir())
+        answer(value)
+        (entry,) = set(cache.folder().iterdir()) - known
+        os.utime(entry, (age, age))
+    answer(1)
+    cache.trim(cache.folder(), 2 * entry.stat().st_size)
+    assert [answer(1), answer(3), answer(2)] == [False, False, True]
+
+
+def mixed_types(lanes):
+    k = Kernel()
+    dtypes = torch.float16, torch.bfloat16, torch.float64, torch.int8, torch.bool
+    buffers = [k.pointer(k.parameter(str(number)), dtype) for number, dtype in enumerate(dtypes)]
+    for position, _ in k.vector_loop(k.parameter("count"), lanes):
+        for target in buffers:
+            k.store(
+                target, position, function("tanh", sum(x[position].to(target.dtype).to(torch.float32) for x in buffers))
+            )
+    return k
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 128, 32),
+        Target("x86_64-unknown-linux-gnu", "znver4", "", 512, 32),
+    ],
+    ids=["neon", "avx512"],
+)
+def test_kernels_compile_for_other_cpus_and_need_no_runtime_library(target):
+    shape = TileShape(4, 4, target.lanes())
+    routines = (
+        _multiply_routine(shape, torch.float32, torch.float16, True, True),
+        _dot_routine(shape, *[torch.float32] * 2),
+    )
+    for kernel in (*routines, mixed_types(target.lanes()), work_kernel(), entry_kernel()):
+        object_file = code.object_code(emit_module(kernel, target, link=None), target)
+        assert object_file[18] == (0xB7 if target.triple.startswith("aarch64") else 0x3E)  # ELF's machine field
+        assert not any(name in object_file for name in (b"__trunc", b"__extend", b"__aarch64_", b"__gnu_"))
