@@ -81,7 +81,8 @@ def ipu(ipu: int) -> Iterator[None]:
 @contextmanager
 def name_scope(name: str) -> Iterator[None]:
     """Prefix the names of new tensors, and name their operations in reports."""
-    with noting(module=".".join(filter(None, [note("module"), name]))):
+    scopes = (*(note("scopes") or ()), name)
+    with noting(scopes=scopes, module=".".join(scopes)):
         yield
 
 

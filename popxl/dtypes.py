@@ -80,7 +80,7 @@ class dtype:
 
     def _hold(self, array: np.ndarray) -> torch.Tensor:
         """An array of this type as the device holds it, sharing its memory if it can."""
-        array = np.require(array, requirements="CAWE")
+        array = np.require(array, requirements=["C", "A", "W", "E"])
         return torch.from_numpy(array.view(_HELD_AS.get(self.name, self.name)))
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from popxl import dtypes
 from popxl.context import enter_graph, get_current_graph, leave_graph
-from popxl.operations import Block, Op
+from popxl.operations import Block, Literal, Op
 from popxl.values import Tensor, TensorSpec
 
 if TYPE_CHECKING:
@@ -78,11 +78,18 @@ class Graph:
     def variables(self) -> tuple[Tensor, ...]:
         return tuple(variable for variable in self.ir._variables if variable.graph is self)
 
+    @property
+    def constants(self) -> tuple[Tensor, ...]:
+        return tuple(op.outputs[0] for op in self._ops if isinstance(op, Literal))
+
     def get_tensor(self, tensor_id: str) -> Tensor:
         for tensor in self._tensors:
             if tensor_id in (tensor.id, tensor.name):
                 return tensor
         raise ValueError(f"{self} has no tensor {tensor_id!r}.")
+
+    def register_op_created_hook(self, fn: Any) -> int:
+        raise NotImplementedError("Hooks on operations are not supported: they would be given the original's own IR.")
 
     def _require(self, *tensors: Any) -> None:
         for tensor in tensors:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from popxl.graph import Graph, Names, graph_input, graph_output
@@ -98,11 +97,14 @@ def _as_inputs(value: Any, name: str, by_ref: bool) -> Any:
 class _Internals:
     """The one part of the original's private IR that ordinary programs use."""
 
-    @cached_property
-    def _options(self) -> Any:
-        import popart
-
-        return popart.SessionOptions()
+    options: Any = None
 
     def getSessionOptions(self) -> Any:
-        return self._options
+        if self.options is None:
+            import popart  # It needs the `onnx` package, which nothing else here does.
+
+            self.options = popart.SessionOptions()
+        return self.options
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"Of the original's private IR only `getSessionOptions` exists, not {name!r}.")

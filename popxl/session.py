@@ -32,7 +32,8 @@ class Session:
         self._device = device_desc
         self._depth = 0
         self._lowered = lowered = Lowered(ir)
-        check_fit(lowered.plan, **lowered.estimate_options)
+        self._estimate_options = _chip_of(device_desc) | lowered.estimate_options
+        check_fit(lowered.plan, **self._estimate_options)
         self._executable = compile_plan(lowered.plan)
         self._weights = HostWeights(ir._variables, lowered, self._executable)
 
@@ -77,7 +78,7 @@ class Session:
 
     def estimate(self, **options: Any) -> Estimate:
         """What one `run` would take on real IPUs. The options are those of `ipu_dynamo.hardware.estimate_plan`."""
-        return estimate_plan(self._lowered.plan, **{**self._lowered.estimate_options, **options})
+        return estimate_plan(self._lowered.plan, **(self._estimate_options | options))
 
     def expected_inputs(self) -> list[HostToDeviceStream]:
         return list(self._inputs)
@@ -181,6 +182,14 @@ class Session:
                 raise TypeError(f"Expected a {' or a '.join(kind.__name__ for kind in kinds)}, but got {tensor!r}.")
             if tensor.ir is not self.ir or (isinstance(tensor, Variable) and tensor not in self._weights.data):
                 raise ValueError(f"{tensor} is not part of the program that this session compiled.")
+
+
+def _chip_of(device: Any) -> dict[str, Any]:
+    if isinstance(device, str):
+        return {}
+    from popart.devices import CHIPS
+
+    return {"target": CHIPS[device.version][0], "tiles": device.tilesPerIPU}
 
 
 def _require_streams(given: Mapping[Any, Any], required: list[Any], allowed: list[Any]) -> None:

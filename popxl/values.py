@@ -67,7 +67,7 @@ class Tensor:
 
     def __init__(self, graph: Graph, spec: TensorSpec, name: str, alias_of: Tensor | None = None) -> None:
         self.graph, self.spec = graph, spec
-        self.name = graph._names.unique(".".join(filter(None, [note("module"), name])))
+        self.name = graph._names.unique("/".join([*(note("scopes") or ()), name]))
         # The tensor that owns the memory: another one for a view or the result of an in-place operation.
         self._root: Tensor = self if alias_of is None else alias_of._root
         self._ipu: int | None = note("ipu")

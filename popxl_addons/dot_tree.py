@@ -116,7 +116,7 @@ class DotTree(Generic[V]):
 
     def to_dict(self) -> dict[str, V]:
         """The leaves, by their dotted names."""
-        leaves = {}
+        leaves: dict[str, V] = {}
         for key, value in self.items():
             if isinstance(value, DotTree):
                 leaves |= {f"{key}.{name}": leaf for name, leaf in value.to_dict().items()}

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 class GraphCache:
     def __init__(self) -> None:
-        self._built: dict[Hashable, tuple[Any, Any]] = {}
+        self._built: dict[tuple, tuple[Any, Any]] = {}
 
     def create_graph(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> popxl.Graph:
         """Like `Ir.create_graph`. Modules of one class and `hash` share a graph, for like arguments on one IPU."""
@@ -25,7 +25,7 @@ class GraphCache:
         return self._built[key][0]
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> tuple:
     if isinstance(value, (popxl.Tensor, popxl.TensorSpec)):
         return value.shape, value.dtype, value.meta_shape
     if isinstance(value, (list, tuple)):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import popxl
+from popxl_addons.dot_tree import DotTree
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.streams import InputStreams, OutputStreams
 
@@ -43,11 +44,11 @@ class TaskSession(popxl.Session):
     def add_session_state_info(self, info: dict[str, Any]) -> None:
         self.session_state |= info
 
-    def get_named_tensors_data(self) -> NamedTensors:
+    def get_named_tensors_data(self) -> DotTree[Any]:
         return self.state.map(self.get_tensors_data(self.state.tensors).__getitem__)
 
     def save_checkpoint(self, checkpoint_dir: str | os.PathLike[str]) -> None:
-        """Nothing is replaced until everything has been written."""
+        """An earlier checkpoint in the same folder is replaced whole, once the new one has been written."""
         folder = _local(checkpoint_dir)
         info = json.dumps({"format_version": _FORMAT_VERSION, "session_state": self.session_state})
         folder.mkdir(parents=True, exist_ok=True)
@@ -57,9 +58,9 @@ class TaskSession(popxl.Session):
             for name, data in self.get_named_tensors_data().to_dict().items():
                 np.savez(new / f"{name}.npz", data=data)
             Path(scratch, _INFO).write_text(info)
-            (folder / "model").mkdir(exist_ok=True)
-            for path in list(new.iterdir()):
-                path.replace(folder / "model" / path.name)
+            if (folder / "model").exists():
+                (folder / "model").replace(Path(scratch, "previous"))
+            new.replace(folder / "model")
             Path(scratch, _INFO).replace(folder / _INFO)
 
     def load_checkpoint(

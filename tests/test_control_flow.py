@@ -1,13 +1,15 @@
-"""Captured loops and branches against the same Python run eagerly."""
+"""Loops and branches on the device, against the same Python run eagerly."""
 
 import pytest
 import torch
 from torch import fx, nn
 
+import ipu_dynamo
 from ipu_dynamo import primitives
-from ipu_dynamo.compiler import capture
+from ipu_dynamo.compiler import capture, compile_plan
 from ipu_dynamo.control_flow import cond, repeat, scan, while_loop
 from ipu_dynamo.errors import CompileError
+from ipu_dynamo.plan import Plan, State
 from ipu_dynamo.recurrent import RecurrentLoops
 
 higher_order = torch.ops.higher_order
@@ -37,8 +39,14 @@ def with_gradients(function):
 
 
 def run(step, variables):
-    with torch.no_grad():
-        return dict(zip(step.writes, step.graph(*(variables[name].detach() for name in step.reads))))
+    tensors = {**{name: tensor.detach() for name, tensor in variables.items()}, **step.results()}
+    executable = compile_plan(Plan({name: State(tuple(t.shape), t.dtype) for name, t in tensors.items()}, [step]))
+    for name in step.reads:
+        executable.write(name, tensors[name])
+    with ipu_dynamo.profile() as profile:
+        executable.run([])
+    assert not profile.host_ops
+    return {name: executable.read(name) for name in step.writes}
 
 
 def all_nodes(module):

@@ -40,10 +40,10 @@ class Border:
         while pending:
             step = pending.pop()
             for position, (following, number) in enumerate(step.next_functions):
-                leaf = getattr(following, "variable", None)
+                leaf: Any = getattr(following, "variable", None)
                 edge = (following, number) if leaf is None else id(leaf)
                 if edge in known or (leaf is not None and id(leaf) not in region.made):
-                    self._crossings[step][position] = known.get(edge, leaf)  # type: ignore[arg-type]
+                    self._crossings[step][position] = known.get(edge, leaf)
                 elif leaf is None and following is not None and following not in visited:
                     if not following.next_functions:
                         refuse("An autograd function in a loop or a branch must read each outer tensor it is given.")

@@ -1,6 +1,7 @@
 """A scan as one node, and its gradient as a second scan that runs the other way."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -16,7 +17,7 @@ from ipu_dynamo.control_flow.gradients import (
 )
 from ipu_dynamo.control_flow.regions import Cut, Region, emit, nodes_of, own
 
-ScanBody = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+ScanBody = Callable[[list[Tensor], list[Tensor]], tuple[Any, Any]]
 
 
 class TracedScan:

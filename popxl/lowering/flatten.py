@@ -74,7 +74,8 @@ class Flattener:
         """All at once. Values are immutable, so inside one graph of the plan this costs nothing."""
         pairs = [(source, target) for source, target in zip(sources, targets) if source != target]
         if pairs:
-            self.statements.append(Assign(lambda *values: values, *zip(*pairs)))
+            reads, writes = zip(*pairs)
+            self.statements.append(Assign(lambda *values: values, reads, writes))
 
     def _copy_of(self, source: Place, like: Tensor) -> Place:
         target = self.new_place(like)

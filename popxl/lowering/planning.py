@@ -46,6 +46,8 @@ class Lowered:
         )
         off_chip = {cell.name for cell in flattener.buffers.values()}
         self.estimate_options = {"pipelined": flattener.pipelined, "off_chip": off_chip, **ir._estimate_options}
+        if getattr(ir._pb_ir.options, "partialsTypeMatMuls", None) == "half":
+            self.estimate_options["partials"] = torch.float16
 
     def _steps(self, statements: Sequence[Statement]) -> Iterator[plan.Step]:
         for part in _stretches(statements):

@@ -1,7 +1,16 @@
 """The operations. Each adds itself to the graph that is being built."""
 
 from popxl.ops import collectives, var_updates
-from popxl.ops.call import CallSiteInfo, call, call_with_info, conditional, repeat, repeat_with_info
+from popxl.ops.call import (
+    CallSiteInfo,
+    ConditionalSiteInfo,
+    call,
+    call_with_info,
+    conditional,
+    conditional_with_info,
+    repeat,
+    repeat_with_info,
+)
 from popxl.ops.elementwise import (
     abs,
     add,
@@ -130,6 +139,7 @@ from popxl.ops.transfers import (
 
 __all__ = [
     "CallSiteInfo",
+    "ConditionalSiteInfo",
     "abs",
     "add",
     "add_",
@@ -147,6 +157,7 @@ __all__ = [
     "concat",
     "concat_",
     "conditional",
+    "conditional_with_info",
     "conv",
     "conv_pow2scaled",
     "conv_transpose",

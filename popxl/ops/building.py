@@ -108,6 +108,8 @@ def _infer_shapes(name: str, function: Function, inputs: Sequence[Tensor]) -> li
     try:
         with torch.device("meta"), torch.no_grad():
             results = function(*(torch.empty(t.shape, dtype=t.dtype._held_as) for t in inputs))
+    except NotImplementedError:
+        raise
     except (RuntimeError, IndexError, AssertionError) as error:
         raise ValueError(f"{name} cannot be applied to {list(inputs)}: {error}") from None
     return [tuple(result.shape) for result in results]

@@ -137,7 +137,20 @@ def repeat(graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: Bindings 
     return repeat_with_info(graph, repeat_count, *inputs, inputs_dict=inputs_dict).outputs
 
 
-def conditional(
+class ConditionalSiteInfo:
+    """One conditional. It connects the tensors of both branches to those of the parent."""
+
+    def __init__(self, op: Conditional) -> None:
+        self.outputs = tuple(op.outputs)
+        self._then, self._otherwise = (CallSiteInfo(branch, op.outputs) for branch in (op.then, op.otherwise))
+        self.called_graph = self._then.called_graph, self._otherwise.called_graph
+        self.inputs = (*op.inputs, *self._then.inputs, *self._otherwise.inputs)
+
+    def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
+        return (self._then if graph_tensor in self.called_graph[0] else self._otherwise).graph_to_parent(graph_tensor)
+
+
+def conditional_with_info(
     cond: Tensor,
     then_branch: Graph,
     else_branch: Graph,
@@ -145,7 +158,7 @@ def conditional(
     else_inputs: Iterable[Any] | None = None,
     then_inputs_dict: Bindings = None,
     else_inputs_dict: Bindings = None,
-) -> list[Tensor]:
+) -> ConditionalSiteInfo:
     """Call one of two graphs. Only the chosen one has effects."""
     get_current_graph()._require(cond)
     if cond.nelms != 1:
@@ -156,5 +169,19 @@ def conditional(
     if len(first) != len(second) or not all(map(_fits, first, second)):
         raise ValueError(f"Both branches must have like outputs, but have {list(first)} and {list(second)}.")
     choice, results = cast(cond, dtypes.bool), _results(then)
-    then.caller._ops.append(Conditional(f"If[{then_branch.id}, {else_branch.id}]", [choice], results, then, otherwise))
-    return list(results)
+    op = Conditional(f"If[{then_branch.id}, {else_branch.id}]", [choice], results, then, otherwise)
+    then.caller._ops.append(op)
+    return ConditionalSiteInfo(op)
+
+
+def conditional(
+    cond: Tensor,
+    then_branch: Graph,
+    else_branch: Graph,
+    then_inputs: Iterable[Any] | None = None,
+    else_inputs: Iterable[Any] | None = None,
+    then_inputs_dict: Bindings = None,
+    else_inputs_dict: Bindings = None,
+) -> list[Tensor]:
+    bindings = then_inputs, else_inputs, then_inputs_dict, else_inputs_dict
+    return list(conditional_with_info(cond, then_branch, else_branch, *bindings).outputs)

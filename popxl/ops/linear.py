@@ -89,7 +89,7 @@ def conv(
         x, pads = (x, window.before) if window.before == window.after else (window.pad(x), 0)
         return convolve(x, w, None, window.stride, pads, window.dilation, groups)
 
-    with noting(available_memory_proportion=(available_memory_proportions or [None])[0]):
+    with noting(available_memory_proportion=next(iter(available_memory_proportions or ()), None)):
         return apply("Conv", mathematics, *alike("conv", t, weight))
 
 
@@ -124,7 +124,7 @@ def conv_transpose(
     def mathematics(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
         return window.pad(convolve(x, w, None, window.stride, 0, 0, groups, window.dilation))
 
-    with noting(available_memory_proportion=(available_memory_proportions or [None])[0]):
+    with noting(available_memory_proportion=next(iter(available_memory_proportions or ()), None)):
         return apply("ConvTranspose", mathematics, *alike("conv_transpose", t, weight))
 
 

@@ -1,6 +1,6 @@
 """Operations that read images between their pixels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ _COORDINATES = {
     "align_corners": lambda i, scale, old, new: i * (old - 1) / max(new - 1, 1),
     "asymmetric": lambda i, scale, old, new: i / scale,
 }
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,

@@ -67,7 +67,7 @@ def _slice_axis(t: Tensor, axis: int, bounds: builtins.slice) -> Tensor:
     if step < 0:
         t = view("Reverse", t, lambda x: x.flip(axis), lambda _, new: new.flip(axis))
         start, stop, step = t.shape[axis] - 1 - start, t.shape[axis] - 1 - stop, -step
-    where = {"dim": axis, "start": start, "end": max(start, stop), "step": step}
+    where: dict[str, Any] = {"dim": axis, "start": start, "end": max(start, stop), "step": step}
     return view("Slice", t, partial(torch.ops.aten.slice, **where), partial(torch.slice_scatter, **where))
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from popxl.graph import Graph, graph_input, graph_output
-from popxl.operations import Call, Pure
+from popxl.operations import Call, Op, Pure
 from popxl.transforms.connections import (
     ExpectedConnection,
     ExpectedConnectionType,
@@ -103,15 +103,21 @@ def _backward_part(trace: JointTrace) -> tuple[list[fx.Node], list[fx.Node]]:
 
 def _expose(origin: Origin, top: Graph, trace: JointTrace) -> Tensor:
     """An input or output of `top` with the value that a tensor, however deep in its calls, had when it was made."""
-    tensor, graph = origin.tensor, origin.tensor.graph
-    if tensor._root in trace.modified(graph):
-        snapshot = Tensor(graph, tensor.spec, f"{tensor.name}_saved")
-        position = 0 if origin.op is None else graph._ops.index(origin.op) + 1
-        graph._ops.insert(position, Pure("Identity", [tensor], [snapshot], lambda value: [value]))
-        tensor = snapshot
+    tensor = _preserved(origin.tensor, origin.op, trace)
     for call in reversed(origin.path):
         call.graph._keep(tensor)
-        tensor = call.output(call.graph.outputs.index(tensor))
+        tensor = _preserved(call.output(call.graph.outputs.index(tensor)), call, trace)
     if tensor not in top.inputs:
         top._keep(tensor)
     return tensor
+
+
+def _preserved(tensor: Tensor, maker: Op | None, trace: JointTrace) -> Tensor:
+    """The tensor or, if its graph overwrites it, a copy that is taken at once."""
+    graph = tensor.graph
+    if tensor._root not in trace.modified(graph):
+        return tensor
+    copy = Tensor(graph, tensor.spec, f"{tensor.name}_saved")
+    position = 0 if maker is None else graph._ops.index(maker) + 1
+    graph._ops.insert(position, Pure("Identity", [tensor], [copy], lambda value: [value]))
+    return copy

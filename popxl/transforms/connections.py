@@ -44,6 +44,10 @@ class GradGraphInfo:
         self.expected_inputs = self._expected_inputs = tuple(expected_inputs)
         self.expected_outputs = self._expected_outputs = tuple(expected_outputs)
 
+    def __repr__(self) -> str:
+        fields = ("graph", "forward_graph", "expected_inputs", "expected_outputs")
+        return f"GradGraphInfo[{', '.join(f'{name}={getattr(self, name)}' for name in fields)}]"
+
     @property
     def inputs(self) -> tuple[Tensor, ...]:
         return tuple(connection.fwd_tensor for connection in self.expected_inputs)

@@ -38,9 +38,8 @@ class Conv2D(Module):
         super().__init__()
         self.out_channels, self.kernel_size, self.groups = out_channels, _per_axis(kernel_size, 2), groups
         self.strides, self.dilations = _per_axis(strides, 2), _per_axis(dilations, 2)
-        self.pad_type, self.paddings = (
-            (paddings, None) if isinstance(paddings, str) else ("not_set", _per_axis(paddings, 4))
-        )
+        self.pad_type = paddings if isinstance(paddings, str) else "not_set"
+        self.paddings = _per_axis(0 if isinstance(paddings, str) else paddings, 4)
         self.available_memory_proportions = available_memory_proportions
         self.bias, self.replica_grouping = bias, replica_grouping
 

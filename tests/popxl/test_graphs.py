@@ -122,6 +122,11 @@ def nested(x, w):
     return ops.call(layer, *ops.call(layer, x, w), w)
 
 
+def overwriting_a_result(x, w):
+    (y,) = ops.call(graph_of(ops.tanh, x), x * w)
+    return ops.add_(y, w)
+
+
 def looping(x, w):
     return ops.repeat(graph_of(lambda x, w: ops.sin(x * w), x, w), 3, x, w)
 
@@ -139,6 +144,7 @@ def twice(layer, x, w):
     ("function", "oracle"),
     [
         (overwriting, lambda x, w: ((x * w).tanh() + w) * (x + 1)),
+        (overwriting_a_result, lambda x, w: (x * w).tanh() + w),
         (nested, lambda x, w: twice(lambda x, w: (x * w).sin() * x, x, w)),
         (looping, lambda x, w: (twice(lambda x, w: (x * w).sin(), x, w) * w).sin()),
         (branching, lambda x, w: (x * w).sin()),

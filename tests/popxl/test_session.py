@@ -143,7 +143,7 @@ def test_estimates_see_placement():
             return x @ popxl.variable(randn(64, 64))
 
     estimate = build(program, randn(8, 64))[0].estimate()
-    assert estimate.fits and estimate.cycles > 0 and len(estimate.ipus) == 2
+    assert estimate.fits and estimate.cycles > 0 and len(estimate.chips) == 2
 
 
 def test_a_program_too_large_for_the_chip_draws_a_warning():
