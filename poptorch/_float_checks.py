@@ -1,39 +1,40 @@
-"""Floating-point exceptions: a check after each op of the model that it made no new infinity or NaN."""
+"""Floating-point exceptions: a check after each of the model's ops that it made no new infinity or NaN."""
 
 import math
-import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from ipu_dynamo.primitives import check
-from ipu_dynamo.torch_internals import OpOverload, pytree
-from poptorch._splicing import Splice
+from ipu_dynamo.torch_internals import pytree
+from poptorch._torch_internals import is_traced, snapshot
+from poptorch.options import Options
 
 
-def check_floats(splice: Splice, node: fx.Node) -> None:
-    op = node.all_input_nodes[0] if node.target is operator.getitem else node
-    if not _is_float(node) or not isinstance(op.target, OpOverload) or op.target.is_view or "empty" in op.name:
-        return
-    literals = [leaf for leaf in pytree.tree_leaves((op.args, op.kwargs)) if isinstance(leaf, float)]
-    if op.all_input_nodes and all(map(math.isfinite, literals)):
-        operands = {f"operand {i}": source for i, source in enumerate(op.all_input_nodes) if _is_float(source)}
-        meta = {key: node.meta.get(key) for key in ("notes", "source")}
-        splice.inline(_check, operands | {"result": node}, (op.target.overloadpacket.__name__,), meta)
+def checks_floats(options: Options) -> bool:
+    return bool(options._Popart.options.get("enableFloatingPointChecks"))
 
 
-def _check(values: Mapping[str, Tensor], op: str) -> dict[str, Tensor]:
-    had_nan = had_infinity = torch.zeros((), dtype=torch.bool)
-    for role, operand in values.items():
-        if role != "result":
-            had_nan, had_infinity = had_nan | operand.isnan().any(), had_infinity | operand.isinf().any()
-    result = values["result"]
-    check(had_nan | ~result.isnan(), f"Floating-point exception: an invalid operation in {op} made a NaN")
-    check(had_infinity | ~result.isinf(), f"Floating-point exception: {op} overflowed or divided by zero")
-    return {}
+def checked_call(function: Callable, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Whole ops are checked, not their parts: softplus, for one, may overflow in a branch that it then discards."""
+    leaves = pytree.tree_leaves((args, kwargs))
+    operands = [snapshot(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    result = function(*args, **kwargs)
+    intended = "empty" in name or any(isinstance(leaf, float) and not math.isfinite(leaf) for leaf in leaves)
+    if operands and not intended:
+        check_floats(name, operands, pytree.tree_leaves(result))
+    return result
 
 
-def _is_float(node: fx.Node) -> bool:
-    value = node.meta.get("val")
-    return isinstance(value, Tensor) and value.is_floating_point()
+def check_floats(name: str, operands: Sequence[Tensor], results: Sequence[Any]) -> None:
+    """Fail the run if a result has a NaN, or an infinity, and no operand had one."""
+    faults = {torch.isnan: "made a NaN by an invalid operation", torch.isinf: "overflowed or divided by zero"}
+    with torch.no_grad():
+        for result in results:
+            for test, fault in faults.items() if is_traced(result) and result.is_floating_point() else ():
+                fine = ~test(result).any()
+                for operand in operands:
+                    fine = fine | test(operand).any()
+                check(fine, f"Floating-point exception: {name} {fault}")

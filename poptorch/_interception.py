@@ -5,34 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ipu_dynamo import recurrent
 from ipu_dynamo.errors import CompileError
 from ipu_dynamo.torch_internals import outside_capture, pytree
-from poptorch import _indexing
 from poptorch._dtypes import CONVOLUTIONS, reconcile
 from poptorch._errors import Error, located
+from poptorch._float_checks import checked_call, checks_floats
 from poptorch._graphs import evaluate, is_constant
 from poptorch._losses import LOSS_FUNCTIONS, mark_loss
+from poptorch._replacements import REPLACEMENTS, strided_group_norm
 from poptorch._torch_internals import DATA_DEPENDENT, is_traced, node_of, tracer
 from poptorch._trace import Trace, current_trace
 
-
-def _assign_data(tensor: Tensor, value: Tensor) -> None:
-    tensor.detach().copy_(value)
-
-
-_REPLACEMENTS: dict[Any, Callable] = {
-    Tensor.ipu: lambda tensor, *args, **kwargs: tensor,
-    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
-    Tensor.data.__set__: _assign_data,  # type: ignore[attr-defined]
-    Tensor.__getitem__: _indexing.get_item,
-    Tensor.__setitem__: _indexing.set_item,
-    Tensor.bincount: _indexing.bincount,
-    torch.bincount: _indexing.bincount,
-    **recurrent.REPLACEMENTS,
-}
 _VALUE_READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
 
@@ -41,6 +27,9 @@ class Interception(TorchFunctionMode):
         super().__init__()
         self._trace = trace
         self._graph = tracer().graph
+        self._replacements = REPLACEMENTS
+        if trace.options._Popart.options.get("groupNormStridedChannelGrouping"):
+            self._replacements = REPLACEMENTS | {functional.group_norm: strided_group_norm}
         # By the id of each host parameter and buffer, for references that bypass the module.
         self._stand_ins = stand_ins
 
@@ -66,7 +55,7 @@ class Interception(TorchFunctionMode):
         try:
             if function in _VALUE_READERS:
                 raise DATA_DEPENDENT[0](function)
-            result = _REPLACEMENTS.get(function, function)(*args, **kwargs)
+            result = self._call(function, args, kwargs)
         except (Error, CompileError):
             raise
         except Exception as error:
@@ -75,6 +64,12 @@ class Interception(TorchFunctionMode):
             self._trace.record_op()
         self._trace.convolutions += function in CONVOLUTIONS
         return mark_loss(result) if function in LOSS_FUNCTIONS else result
+
+    def _call(self, function: Callable, args: tuple, kwargs: dict) -> Any:
+        replacement = self._replacements.get(function, function)
+        if checks_floats(self._trace.options):
+            return checked_call(replacement, function.__name__.strip("_"), args, kwargs)
+        return replacement(*args, **kwargs)
 
     def _localize(self, value: Any) -> Any:
         return self._stand_ins.get(id(value), value)
@@ -157,7 +152,7 @@ def _with_known_values(function: Callable, args: tuple, kwargs: dict) -> Any:
             args = args[0], tuple(_map_leaves(plain, item) if isinstance(item, slice) else item for item in key)
         else:
             args, kwargs = (args[0], *_map_leaves(plain, args[1:])), _map_leaves(plain, kwargs)
-    return _REPLACEMENTS.get(function, function)(*args, **kwargs)
+    return REPLACEMENTS.get(function, function)(*args, **kwargs)
 
 
 def _needs_values(error: BaseException) -> bool:

@@ -16,7 +16,6 @@ from torch import Tensor
 from ipu_dynamo.plan import Compute, Plan, Receive, Repeat, Send, State, Step, Stream, walk
 from poptorch import _names as names
 from poptorch._errors import located
-from poptorch._float_checks import check_floats
 from poptorch._recipe import Recipe
 from poptorch._results import Outlet
 from poptorch._splicing import Splice, Workshop
@@ -70,8 +69,7 @@ class _Builder:
         receives = self._receive()
         if self.update:
             self.update.scale_loss(self.micro)
-        checks_floats = self.options._Popart.options.get("enableFloatingPointChecks")
-        self.micro.add(self.traced.compute, check_floats if checks_floats else None)
+        self.micro.add(self.traced.compute)
         for index, constant in enumerate(self.traced.constant_outputs):
             self._send(names.output(index), self.options.output_mode, self.options.output_return_period, once=constant)
         anchors = self._anchor(after_update=False)

@@ -6,7 +6,7 @@ is ten times cheaper than tracing it again.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -59,29 +59,18 @@ class Splice:
         self._reads: dict[str, fx.Node] = {}
         self._writes: dict[str, fx.Node] = {}
 
-    def add(self, compute: Compute, after_each: Callable[[Splice, fx.Node], None] | None = None) -> None:
+    def add(self, compute: Compute) -> None:
         """Append a whole step, under its own variable names."""
-        operands = [self._value(name) for name in compute.reads]
-        self._bind(dict(zip(compute.writes, self._copy(compute, operands, {}, after_each))))
+        self._bind(dict(zip(compute.writes, self._copy(compute, compute.reads, {}))))
 
     def apply(
         self, piece: Piece, reads: Mapping[str, str], writes: Mapping[str, str] | str, *settings: Hashable, **notes: Any
-    ) -> list[str]:
-        """Append a function of variables. `writes` names each role's variable, or is a prefix for the roles."""
-        results = self.inline(
-            piece, {role: self._value(name) for role, name in reads.items()}, settings, {"notes": notes}
-        )
-        if isinstance(writes, str):
-            writes = {role: writes + role for role in results}
-        self._bind({writes[role]: node for role, node in results.items()})
-        return list(results)
-
-    def inline(self, piece: Piece, operands: Mapping[str, fx.Node], settings: tuple, meta: dict) -> dict[str, fx.Node]:
-        """Append a function of nodes."""
-        compute = self._workshop.trace(
-            piece, {role: Spec.of(node.meta["val"]) for role, node in operands.items()}, settings
-        )
-        return dict(zip(compute.writes, self._copy(compute, list(operands.values()), meta, None)))
+    ) -> tuple[str, ...]:
+        """Append a function of variables. `writes` names each result's variable, or is a prefix for their roles."""
+        compute = self._workshop.trace(piece, {role: self.specs[name] for role, name in reads.items()}, settings)
+        variables = [writes + role if isinstance(writes, str) else writes[role] for role in compute.writes]
+        self._bind(dict(zip(variables, self._copy(compute, reads.values(), {"notes": notes}))))
+        return compute.writes
 
     def alias(self, name: str, source: str) -> None:
         self._bind({name: self._value(source)})
@@ -113,11 +102,9 @@ class Splice:
             self._reads[name].meta["val"] = self._workshop.fake(self.specs[name].meta())
         return self._reads[name]
 
-    def _copy(
-        self, compute: Compute, operands: list[fx.Node], meta: dict, after_each: Callable | None
-    ) -> list[fx.Node]:
+    def _copy(self, compute: Compute, operands: Iterable[str], meta: dict) -> list[fx.Node]:
         graph = compute.graph.graph
-        copies = dict(zip(graph.find_nodes(op="placeholder"), operands))
+        copies = dict(zip(graph.find_nodes(op="placeholder"), map(self._value, operands)))
         for node in graph.nodes:
             if node.op in ("placeholder", "output"):
                 continue
@@ -126,8 +113,6 @@ class Splice:
             if node.op == "get_attr":
                 copy.target = copy.name
                 setattr(self._owner, copy.name, getattr(compute.graph, node.target))
-            elif after_each is not None:
-                after_each(self, copy)
         return [copies[node] for node in graph.output_node().args[0]]  # type: ignore[union-attr,index]
 
 

@@ -34,6 +34,11 @@ def node_of(tensor: Tensor) -> fx.Node | None:
     return None if slot is None else slot.proxy.node
 
 
+def snapshot(tensor: Tensor) -> Tensor:
+    """A tensor's present value, which later writes to it do not change. It adds nothing to the graph."""
+    return FunctionalTensor.to_functional(latest_value(tensor)) if isinstance(tensor, FunctionalTensor) else tensor
+
+
 def saving_values() -> AbstractContextManager:
     """Make autograd save each tensor's value and not the tensor, so that any in-place write may follow."""
 

@@ -17,6 +17,7 @@ from poptorch import _torch_internals as internals
 from poptorch._arguments import Call, Signature
 from poptorch._batching import Batching
 from poptorch._errors import located
+from poptorch._float_checks import check_floats, checks_floats
 from poptorch._graphs import is_constant
 from poptorch._hooks import compile_hooks
 from poptorch._interception import Interception
@@ -163,5 +164,7 @@ def _backward(trace: Trace, live: dict[str, Tensor], weights: Mapping[str, Tenso
     trace.note(phase="backward")
     seed = live[names.LOSS_SCALE].to(loss.dtype).expand(loss.shape)
     gradients = torch.autograd.grad(loss, list(trainable.values()), seed, allow_unused=True)
+    if checks_floats(trace.options) and not trace.options.Training.automatic_loss_scaling:
+        check_floats("the backward pass", [loss], gradients)
     found = {names.gradient(name): gradient for name, gradient in zip(trainable, gradients) if gradient is not None}
     return found | {names.LOSS: loss}

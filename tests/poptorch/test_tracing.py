@@ -112,10 +112,19 @@ def test_half_activations_pass_through_float32_layers():
     assert_close(poptorch.inferenceModel(model)(x.half()), model(x).half(), rtol=0, atol=5e-3)
 
 
+def test_strided_group_norm_groups_every_nth_channel():
+    settings, model, x = options(), nn.GroupNorm(2, 6), torch.randn(1, 6, 5)
+    settings._Popart.set("groupNormStridedChannelGrouping", True)
+    nn.init.normal_(model.weight)
+    out = poptorch.inferenceModel(model, settings)(x)
+    for group in range(2):
+        assert_close(out[:, group::2], functional.group_norm(x[:, group::2], 1, model.weight[group::2]))
+
+
 @pytest.mark.parametrize(("bad", "message"), [(0.0, "divided by zero"), (-1.0, "made a NaN"), (1e-12, "overflowed")])
 def test_floating_point_exceptions(bad, message):
     def forward(x):
-        return (1 / x.sqrt()).half().masked_fill(x > 9, -torch.inf)
+        return (1 / x.sqrt()).half().masked_fill_(functional.softplus(10 * x) > 90, -torch.inf)
 
     settings = options()
     settings.Precision.enableFloatingPointExceptions(True)
@@ -224,6 +233,17 @@ def test_recomputation_reuses_the_dropout_mask():
     model = Lambda(forward, w=nn.Parameter(torch.ones(64)))
     y, _ = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), lr=1.0))()
     assert_close(model.w.detach(), 1 - 2 * y)
+
+
+def test_rrelu_is_differentiated_with_the_slopes_that_it_drew():
+    def forward(self):
+        y = functional.rrelu(self.w, training=True)
+        return y, poptorch.identity_loss(y, "sum")
+
+    model = Lambda(forward, w=nn.Parameter(-torch.ones(64)))
+    y, _ = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), lr=1.0))()
+    assert -1 / 3 <= y.min() < y.max() <= -1 / 8
+    assert_close(model.w.detach(), y - 1)
 
 
 def two_stages():

@@ -1,0 +1,53 @@
+"""Torch functions that cannot be traced as they stand, and what is traced in their place."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ipu_dynamo import recurrent
+from poptorch import _indexing
+
+
+def _assign_data(tensor: Tensor, value: Tensor) -> None:
+    tensor.detach().copy_(value)
+
+
+def strided_group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Group norm in which channel c belongs to group c % num_groups."""
+
+    def regroup(x: Tensor, dim: int, sizes: tuple[int, int]) -> Tensor:
+        return x.unflatten(dim, sizes).transpose(dim, dim + 1).flatten(dim, dim + 1)
+
+    weight, bias = (None if x is None else regroup(x, 0, (-1, num_groups)) for x in (weight, bias))
+    normed = functional.group_norm(regroup(input, 1, (-1, num_groups)), num_groups, weight, bias, eps)
+    return regroup(normed, 1, (num_groups, -1))
+
+
+def _rrelu(
+    input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
+) -> Tensor:
+    """Torch's own saves its slopes for the backward pass before it has drawn them."""
+    slope = torch.rand_like(input) * (upper - lower) + lower if training else (lower + upper) / 2
+    result = torch.where(input > 0, input, input * slope)
+    return input.copy_(result) if inplace else result
+
+
+REPLACEMENTS: dict[Any, Callable] = {
+    Tensor.ipu: lambda tensor, *args, **kwargs: tensor,
+    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
+    Tensor.data.__set__: _assign_data,  # type: ignore[attr-defined]
+    Tensor.__getitem__: _indexing.get_item,
+    Tensor.__setitem__: _indexing.set_item,
+    Tensor.bincount: _indexing.bincount,
+    torch.bincount: _indexing.bincount,
+    functional.rrelu: _rrelu,
+    torch.rrelu: _rrelu,
+    torch.rrelu_: partial(_rrelu, inplace=True),
+    **recurrent.REPLACEMENTS,
+}
