@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -128,11 +129,11 @@ class PoplarExecutor(Reports):
                 "This model is already wrapped by a trainingModel. Call model.destroy() before wrapping it again."
             )
 
-        def named_parameters(*args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        def named_parameters(model: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
             self._device.host.refresh()
             return type(model).named_parameters(model, *args, **kwargs)
 
-        lend(model, destroy=self.destroy, named_parameters=named_parameters)
+        lend(model, destroy=self.destroy, named_parameters=MethodType(named_parameters, model))
 
     # Life cycle
 

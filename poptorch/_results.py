@@ -39,7 +39,7 @@ class Outlet:
         if once or self.visits == 1:
             mode = OutputMode.Final
         length = {OutputMode.All: self.visits, OutputMode.EveryN: self.visits // period}.get(mode, 1)
-        stream = Stream(variable, spec.shape, dtype, length, (0,) * self.replicas if once else None)
+        stream = Stream(variable, spec.shape, dtype, length, (0,) * self.replicas if once else None, mapped=not once)
 
         if mode == OutputMode.Sum:
             variable, splice = self._total(splice, variable), self.epilogue

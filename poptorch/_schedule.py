@@ -104,7 +104,7 @@ class _Builder:
         return state
 
     def _receive(self) -> dict[int, Receive]:
-        receives = {}
+        receives = {}  # Streams can be mapped because whatever a call fills, changed arguments too, is a fresh tensor.
         for index, (path, whole) in enumerate(self.traced.inputs.items()):
             variable = names.input(index)
             spec = self.micro.specs[variable] = Spec(self.batching.chunk_shape(whole.shape, path), whole.dtype)
@@ -113,7 +113,9 @@ class _Builder:
             elif self.synthetic:  # Zeros are valid indices. As state, the compiler cannot fold them away.
                 self.state[variable] = State(spec.shape, spec.dtype)
             elif spec.shape:
-                stream = Stream(variable, spec.shape, spec.dtype, self.batching.micro_batches, self.batching.columns)
+                stream = Stream(
+                    variable, spec.shape, spec.dtype, self.batching.micro_batches, self.batching.columns, mapped=True
+                )
                 receives[index] = Receive(stream, variable)
             else:
                 receives[index] = Receive(Stream(variable, (), spec.dtype, 1, (0,) * self.batching.replicas), variable)

@@ -73,6 +73,14 @@ def test_inference_on_a_submodule_follows_training_even_after_the_trainer_is_gon
     assert not torch.equal(predictor(x), before)
 
 
+def test_torch_compile_sees_the_weights_of_a_model_in_training():
+    model, trainer, _ = trained()
+    compiled, x = torch.compile(model, backend="eager"), torch.randn(2, 4)
+    for _ in range(3):
+        trainer(*batch())
+        assert_close(compiled(x), copy.deepcopy(model)(x))
+
+
 def test_host_edits_reach_the_device_only_when_uploaded():
     model, x = Regression(), torch.randn(2, 4)
     executor = poptorch.inferenceModel(model)
