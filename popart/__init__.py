@@ -60,7 +60,8 @@ from popart.names import (
     reservedStepPrefix,
     reservedUpdatedVarPrefix,
 )
-from popart.optimizers import SGD, Adam, Adaptive, ClipNormSettings, ConstSGD, Optimizer, OptimizerValue
+from popart.optimizer_base import ClipNormSettings, Optimizer, OptimizerValue
+from popart.optimizers import SGD, Adam, Adaptive, ConstSGD
 from popart.options import (
     AccumulateOuterFragmentSettings,
     AutomaticLossScalingSettings,
@@ -77,7 +78,7 @@ from popart.tensor_info import CommGroup, InputSettings, InputShapeInfo, TensorI
 if TYPE_CHECKING:
     from popart.building.builder import Builder
     from popart.sessions import InferenceSession, Session, TrainingSession
-    from popart.supported import getSupportedOperations
+    from popart.supported import getSupportedOperations, getSupportedOperationsDefinition
 
 __all__ = [
     "SGD",
@@ -148,6 +149,7 @@ __all__ = [
     "WeightDecayMode",
     "getLogger",
     "getSupportedOperations",
+    "getSupportedOperationsDefinition",
     "popart_exception",
     "popart_internal_exception",
     "popart_runtime_error",
@@ -174,6 +176,7 @@ _NEEDING_ONNX = {
     "Session": "popart.sessions",
     "TrainingSession": "popart.sessions",
     "getSupportedOperations": "popart.supported",
+    "getSupportedOperationsDefinition": "popart.supported",
 }
 
 

@@ -16,13 +16,13 @@ from popart.data_flow import DataFlow
 from popart.devices import DeviceInfo
 from popart.enums import AnchorReturnTypeId, SyntheticDataMode
 from popart.errors import OutOfMemoryException, popart_exception, popart_internal_exception, popart_runtime_error
-from popart.importer.element_types import narrowed, share_memory
+from popart.importer.element_types import narrowed
 from popart.importer.files import ModelSource, load_model, read_tensor, save_model
-from popart.optimizers import Optimizer
+from popart.optimizer_base import Optimizer
 from popart.options import SessionOptions, check_options
 from popart.patterns import Patterns
 from popart.planning.model import read_model
-from popart.planning.placement import check_placement, estimator_options, place
+from popart.planning.placement import estimator_options, misplacement, place
 from popart.planning.schedule import schedule
 from popart.planning.update import changeable_settings
 from popart.step_io import PyStepIO, PyStepIOCallback, PyWeightsIO
@@ -43,19 +43,20 @@ class Session:
         loss: str | None = None,
         optimizer: Optimizer | None = None,
     ) -> None:
-        self.dataFlow, self._device, self._options = flow, device, copy.deepcopy(options)
+        self.dataFlow, self._device, self._options = flow, device, copy.copy(options)
         self.replicationFactor = options.getGlobalReplicationFactor()
         self.accumulationFactor = options.getAccumulationFactor()
         self._optimizer = copy.deepcopy(optimizer)
-        self._ipus = max(device.numIpus // self.replicationFactor, 1)
+        ipus = max(device.numIpus // self.replicationFactor, 1)
 
         proto = load_model(source)
         check_checkpoint(proto)
         wanted = [*flow.anchors(), *(name.removeprefix(names.GRADIENT) for name in flow.anchors()), loss or ""]
         model = read_model(proto, set(wanted) - {""}, shapes or InputShapeInfo(), training=optimizer is not None)
-        self._notes = place(model.nodes, model.initializers, options, self._ipus)
+        notes = place(model.nodes, model.initializers, options, ipus)
+        self._misplacement = misplacement(notes, ipus)
         try:
-            self._schedule = schedule(model, flow, self._options, self._notes, loss, self._optimizer)
+            self._schedule = schedule(model, flow, self._options, notes, loss, self._optimizer)
         except CompileError as error:
             raise popart_exception(str(error)) from error
         self._weights = HostWeights(proto, model.initializers, self._schedule)
@@ -83,7 +84,8 @@ class Session:
     def prepareDevice(self, loadEngine: bool = True) -> None:
         if self._executable is not None:
             return
-        check_placement(self._notes, self._ipus)
+        if self._misplacement:
+            raise popart_exception(self._misplacement)
         try:
             check_fit(self._schedule.plan, strict=self._options.strictMemory, **self._chip)
             self._executable = compile_plan(self._schedule.plan)
@@ -264,9 +266,9 @@ def _check_arguments(flow: DataFlow, device: DeviceInfo, options: SessionOptions
         raise popart_exception("The anchor type EveryN cannot be used with pipelining.")
 
 
-def _execute(executable: Executable, arrays: dict[str, np.ndarray]) -> None:
+def _execute(executable: Executable, tensors: dict[str, torch.Tensor]) -> None:
     try:
-        executable.run([share_memory(arrays[stream.name]) for stream in executable.streams])
+        executable.run([tensors[stream.name] for stream in executable.streams])
     except DeviceMemoryError as error:
         raise OutOfMemoryException(str(error)) from error
     except DeviceError as error:

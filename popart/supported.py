@@ -1,9 +1,10 @@
 """Which operators a model may use."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 
+from popart.importer.element_types import SUPPORTED
 from popart.importer.rules import RULES
 
 
@@ -11,6 +12,21 @@ class OperatorIdentifier(NamedTuple):
     domain: str
     type: str
     version: int
+
+
+class Operand(NamedTuple):
+    name: str
+    supportedTensors: list[str]
+
+
+class Attribute(NamedTuple):
+    supportedValuesRegex: str = "*"
+
+
+class OpDefinition(NamedTuple):
+    inputs: list[Operand]
+    outputs: list[Operand]
+    attributes: dict[str, Attribute]
 
 
 def getSupportedOperations(includeInternal: bool = False) -> list[OperatorIdentifier]:
@@ -24,3 +40,21 @@ def getSupportedOperations(includeInternal: bool = False) -> list[OperatorIdenti
         if (schema.domain, schema.name) in RULES or (includeInternal and expands):
             found.append(OperatorIdentifier("ai.onnx", schema.name, schema.since_version))
     return sorted(found)
+
+
+def getSupportedOperationsDefinition(includeInternal: bool = False) -> dict[OperatorIdentifier, OpDefinition]:
+    """The operands, element types and attributes of those operators that ONNX defines."""
+    standard = [each for each in getSupportedOperations(includeInternal) if each.domain == "ai.onnx"]
+    return {each: _definition(onnx.defs.get_schema(each.type, each.version)) for each in standard}
+
+
+def _definition(schema: onnx.defs.OpSchema) -> OpDefinition:
+    def operands(formals: Any) -> list[Operand]:
+        return [
+            Operand(formal.name, [kind.name for kind in SUPPORTED if f"tensor({kind.name.lower()})" in formal.types])
+            for formal in formals
+        ]
+
+    rule = RULES.get(("", schema.name))
+    names = [name for name in schema.attributes if rule is None or name in rule.keywords or name in rule.ignored]
+    return OpDefinition(operands(schema.inputs), operands(schema.outputs), dict.fromkeys(names, Attribute()))

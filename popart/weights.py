@@ -33,10 +33,11 @@ def check_checkpoint(model: onnx.ModelProto) -> None:
 class HostWeights:
     def __init__(self, model: onnx.ModelProto, initializers: Mapping[str, np.ndarray], schedule: Schedule) -> None:
         self.arrays = {**initializers, **schedule.optimizer_state}
-        self._model, self._schedule = model, schedule
+        self._schedule = schedule
         self.replace({name: initializers[name] for name in schedule.optimizer_state if name in initializers})
         # Their values are in `arrays`, and need not be held twice.
         del model.graph.initializer[:]
+        self._bare_model = serialize(model)
 
     def upload(self, executable: Executable) -> None:
         sources: dict[str, str] = {}
@@ -80,8 +81,7 @@ class HostWeights:
         self.arrays |= converted
 
     def checkpoint(self) -> bytes:
-        model = onnx.ModelProto()
-        model.CopyFrom(self._model)
+        model = onnx.ModelProto.FromString(self._bare_model)
         model.graph.initializer.extend(write_tensor(array, name) for name, array in self.arrays.items())
         if model.ir_version < 4:  # Until then, every initializer had to be listed as an input too.
             model.ir_version = 4

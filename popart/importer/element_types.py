@@ -28,6 +28,7 @@ _NATIVE = {
 _FROM_TORCH = {dtype: member for member, dtype in _NATIVE.items()}
 # As on an IPU, UINT64 has 32 bits.
 _UNSIGNED_MASKS = {DataType.UINT16: 0xFFFF, DataType.UINT32: 0xFFFF_FFFF, DataType.UINT64: 0xFFFF_FFFF}
+SUPPORTED = (*_NATIVE, *_UNSIGNED_MASKS)
 _SIGNED = {DataType.UINT16: torch.int16, DataType.UINT32: torch.int32}
 
 

@@ -6,8 +6,10 @@ anything else reads them; the compiler drops them otherwise.
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial, reduce
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -16,6 +18,10 @@ from popart.importer.values import Call, Value
 
 # Exporters write their constants in float32 at best, and some with fewer digits.
 _CONSTANT_TOLERANCE = 1e-6
+# Adding a score to a number this low leaves it as it is, so filling with it is the same as adding it.
+_ABSORBING = -1e30
+# A causal mask, a padding mask and a position bias.
+_MOST_MASKS = 3
 
 
 def recognise(call: Call) -> Tensor | None:
@@ -168,20 +174,38 @@ def _without_nan_guard(value: Value) -> Value:
     return guard[2] if guard and _operands(guard[0], "IsNaN") == [guard[2]] and guard[1].number() == 0 else value
 
 
+def _unmasked(value: Value, depth: int = _MOST_MASKS) -> Iterator[tuple[Value, list[Callable[[], Tensor]]]]:
+    """The ways to read `value` as a scaled matmul plus masks. A mask is built only when its function is called."""
+    if _operands(_unscaled(value)[0], "MatMul"):
+        yield value, []
+    if not depth:
+        return
+    for rest, mask in _either_way(_operands(value, "Add")):
+        for scores, masks in _unmasked(rest, depth - 1):
+            yield scores, [*masks, partial(Value.traced, mask)]
+    condition, *choices = _operands(value, "Where") or [None]
+    for rest, fill in _either_way(choices):
+        if (fill.number() or 0) <= _ABSORBING:
+            for scores, masks in _unmasked(rest, depth - 1):
+                levels = [fill.tensor if each is fill else 0.0 for each in choices]
+                yield scores, [*masks, partial(torch.where, condition.tensor, *levels)]
+
+
 def _attention(call: Call) -> Tensor | None:
     weights, values = call.inputs
     logits = weights and _logits(_without_nan_guard(weights))
     if logits is None or values is None:
         return None
-    for scores, mask in [(logits, None), *_either_way(_operands(logits, "Add"))]:
+    for scores, masks in _unmasked(logits):
         product, scale = _unscaled(scores)
         if not (factors := _operands(product, "MatMul")) or product.tensor.shape != logits.tensor.shape:
             continue
         (queries, query_scale), (keys, key_scale) = map(_unscaled, factors)
         q, k, v = queries.tensor, keys.tensor, values.tensor
         if q.dim() in (3, 4) and q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
-            q, k, v = (_with_rank_4(each) for each in (q, k.mT, v))
-            bias = None if mask is None else _with_rank_4(mask.tensor)
+            # PyTorch spells attention out again unless the last axes are dense.
+            q, k, v = (_with_rank_4(x if x.stride(-1) == 1 else x.contiguous()) for x in (q, k.mT, v))
+            bias = _with_rank_4(reduce(torch.add, [mask() for mask in masks])) if masks else None
             result = F.scaled_dot_product_attention(q, k, v, bias, scale=scale * query_scale * key_scale)
             return result if queries.tensor.dim() == 4 else result[0]
     return None

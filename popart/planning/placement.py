@@ -26,7 +26,7 @@ def place(nodes: Sequence[Node], weights: Mapping[str, np.ndarray], options: Ses
     if mode in (VirtualGraphMode.Manual, VirtualGraphMode.ExecutionPhases):
         read[graph.VIRTUAL_GRAPH] = "ipu"
     if mode == VirtualGraphMode.ExecutionPhases:
-        read[graph.EXECUTION_PHASE] = "phase"
+        read[graph.EXECUTION_PHASE] = "execution_phase"
     if options.enablePipelining:
         read[graph.PIPELINE_STAGE] = "stage"
     notes: Notes = {}
@@ -50,10 +50,12 @@ def _share_out(nodes: Sequence[Node], weights: Mapping[str, np.ndarray], ipus: i
         notes[node]["ipu"] = int(middle / loads.sum() * ipus)
 
 
-def check_placement(notes: Notes, ipus: int) -> None:
+def misplacement(notes: Notes, ipus: int) -> str | None:
+    """What is wrong, if a node is on an IPU that the device lacks."""
     for node, note in notes.items():
         if not 0 <= note.get("ipu", 0) < ipus:
-            raise popart_exception(f"{node} is on virtual graph {note['ipu']}, and a replica has {ipus} IPUs.")
+            return f"{node} is on virtual graph {note['ipu']}, and a replica has {ipus} IPUs."
+    return None
 
 
 def estimator_options(device: DeviceInfo, options: SessionOptions, kept: Mapping[str, np.ndarray]) -> dict[str, Any]:

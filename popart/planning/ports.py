@@ -4,12 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
+from torch import Tensor
 
 from ipu_dynamo.plan import Stream
 from popart.errors import popart_runtime_error
+from popart.importer.element_types import share_memory
 from popart.step_io import PyStepIO, PyStepIOCallback, contiguous
 from popart.tensor_info import TensorInfo
 
@@ -76,8 +78,8 @@ class Ports:
     # Inputs that the model declares and the run does not need.
     unused: frozenset[str]
 
-    def bind(self, step_io: PyStepIO) -> Arrays:
-        """The checked buffer of each stream."""
+    def bind(self, step_io: PyStepIO) -> dict[str, Tensor]:
+        """The checked buffer of each stream. None overlaps one that the run fills, so the device uses them in place."""
         for role, given, needed, allowed in (
             ("input", step_io.inputs, self.inputs, self.unused),
             ("anchor", step_io.outputs, self.anchors, frozenset[str]()),
@@ -87,13 +89,23 @@ class Ports:
                     raise popart_runtime_error(f"{min(unknown)!r} is not an {role}. This session has {list(needed)}.")
                 if missing := needed.keys() - given.keys():
                     raise popart_runtime_error(f"No buffer was given for the {role} {min(missing)!r}.")
-        outputs = [writable(name, step_io.outputs[name], port.dtype, port.size) for name, port in self.anchors.items()]
-        arrays = {port.stream.name: array for port, array in zip(self.anchors.values(), outputs)}
+        tensors, filled = {}, []
+        for name, port in self.anchors.items():
+            tensors[port.stream.name] = tensor = share_memory(
+                writable(name, step_io.outputs[name], port.dtype, port.size)
+            )
+            if port.size:
+                filled.append((tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes, name))
+        filled.sort()
+        for (_, end, first), (start, _, second) in pairwise(filled):
+            if start < end:
+                raise popart_runtime_error(f"The buffers for the anchors {first!r} and {second!r} overlap.")
         for name, port in self.inputs.items():
-            array = readable(name, step_io.inputs[name], port.dtype, port.size)
-            overwritten = any(np.may_share_memory(array, output) for output in outputs)
-            arrays[port.stream.name] = array.copy() if overwritten else array
-        return arrays
+            tensor = share_memory(readable(name, step_io.inputs[name], port.dtype, port.size))
+            low, high = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+            overwritten = any(start < high and low < end for start, end, _ in filled)
+            tensors[port.stream.name] = tensor.clone() if overwritten else tensor
+        return tensors
 
     def fetch(self, callbacks: PyStepIOCallback) -> PyStepIO:
         """Buffers for a run, with the inputs filled in the order in which the device takes them."""

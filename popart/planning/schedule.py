@@ -13,7 +13,7 @@ from popart.enums import AnchorReturnTypeId, DataType, SyntheticDataMode
 from popart.errors import popart_exception
 from popart.importer.element_types import storage, transport
 from popart.importer.values import Context
-from popart.optimizers import Optimizer
+from popart.optimizer_base import Optimizer
 from popart.options import SessionOptions
 from popart.planning.anchors import Collector, zero_out
 from popart.planning.micro_batch import MicroBatch
@@ -135,7 +135,9 @@ def _port(name: str, variable: str, info: TensorInfo, counts: tuple[int, int, in
     if info.dataType() == DataType.UINT64:
         raise popart_exception(f"{name!r} is UINT64, which needs enableSupportedDataTypeCasting.")
     columns = None if counts[2] == replicas else (0,) * replicas
-    stream = Stream(variable, tuple(info.shape()), transport(info.dataType()), math.prod(counts[:2]), columns)
+    stream = Stream(
+        variable, tuple(info.shape()), transport(info.dataType()), math.prod(counts[:2]), columns, mapped=True
+    )
     return Port(name, info, counts, stream)
 
 

@@ -12,7 +12,8 @@ from popart import names
 from popart.enums import DataType, MeanReductionStrategy, ReductionType
 from popart.errors import popart_exception
 from popart.importer.element_types import from_torch, storage, to_array
-from popart.optimizers import DIVISOR, Adam, Optimizer, Settings
+from popart.optimizer_base import DIVISOR, Optimizer, Settings
+from popart.optimizers import Adam
 from popart.options import SessionOptions
 from popart.planning.variables import Tensors, accumulated, stand_in, stored
 from popart.tensor_info import TensorInfo

@@ -10,6 +10,7 @@ import pytest
 
 import popart
 from tests.popart.driver import floats
+from tests.popart.node_cases import POPART_OPERATORS
 
 
 def test_ids_follow_the_original():
@@ -81,3 +82,8 @@ def test_the_package_imports_without_onnx():
     program = f"{hide_onnx}; import popart; print(int(popart.VirtualGraphMode.Manual)); popart.Builder"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert result.stdout == "1\n" and "ipu_dynamo[onnx]" in result.stderr
+
+
+def test_every_operator_of_the_original_is_listed():
+    assert set(POPART_OPERATORS) <= {operator.type for operator in popart.getSupportedOperations()}
+    assert "FLOAT16" in popart.getSupportedOperationsDefinition()["ai.onnx", "Relu", 6].inputs[0].supportedTensors

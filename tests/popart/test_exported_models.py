@@ -102,3 +102,15 @@ def test_an_exported_model_trains_its_parameters_and_nothing_else(tmp_path):
         optimizer.step()
         optimizer.zero_grad()
     assert_close(read(session, "offset"), model.offset, 0)
+
+
+@pytest.mark.parametrize(("fill", "fused"), [(np.finfo(np.float32).min, True), (-3.0, False)])
+def test_attention_with_a_filled_mask(fill, fused):
+    builder = popart.Builder(opsets={"ai.onnx": 13})
+    ops, (q, k, v), hidden = builder.aiOnnx, torch.randn(3, 2, 4, 4), torch.ones(4, 4).triu().bool()
+    inputs = {builder.addInputTensor("FLOAT", [2, 4, 4], name): x for name, x in zip("qkv", (q, k, v))}
+    scores = ops.where([ops.constant(hidden.numpy()), ops.constant(np.float32(fill)), ops.matmul(["q", "k"])])
+    y = ops.matmul([ops.softmax([scores]), "v"])
+    session = ready(builder, [y])
+    assert_close(run(session, inputs)[y], (q @ k).masked_fill(hidden, float(fill)).softmax(-1) @ v)
+    assert any("scaled_dot_product" in op for op in captured_ops(session)) == fused

@@ -134,3 +134,15 @@ def test_external_weights_are_read_only_from_the_models_folder(tmp_path):
         path.write_bytes(model.SerializeToString())
         with pytest.raises(popart.popart_exception, match="folder"):
             make(path, [loss])
+
+
+def test_an_input_may_share_an_anchors_buffer_but_two_anchors_may_not():
+    builder = popart.Builder()
+    x = builder.addInputTensor("FLOAT", [40])
+    flipped, negated = builder.aiGraphcore.reverse([x], [0]), builder.aiOnnx.neg([x])
+    session, data, other = ready(builder, [flipped, negated]), floats(40), floats(40)
+    before = data.copy()
+    session.run(popart.PyStepIO({x: data}, {flipped: data, negated: other}))
+    assert np.array_equal(data, before[::-1]) and np.array_equal(other, -before)
+    with pytest.raises(popart.popart_exception, match="overlap"):
+        session.run(popart.PyStepIO({x: data}, {flipped: other, negated: other}))
