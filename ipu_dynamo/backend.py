@@ -11,6 +11,7 @@ from torch import fx
 from ipu_dynamo.compiler import Choices, compile_graph, decomposition_table
 from ipu_dynamo.device.function import DeviceFunction
 from ipu_dynamo.lowering.sizes import FUNCTIONS, SYMBOLIC_TYPES
+from ipu_dynamo.passes.signature import drop_effect_tokens
 from ipu_dynamo.recurrent import loop_recurrent_layers
 from ipu_dynamo.segments import needs_host_between, run_in_segments
 from ipu_dynamo.torch_internals import TracingContext, aot_autograd, outside_capture
@@ -71,6 +72,7 @@ def compile_function(
     module: fx.GraphModule, choices: Choices = _NO_CHOICES, is_guarded: bool = True
 ) -> Callable[..., Any]:
     """Compile an ATen graph into a function of a list of arguments. Unless `is_guarded`, their strides may vary."""
+    drop_effect_tokens(module.graph)
     if needs_host_between(module):
         return run_in_segments(module, lambda segment: compile_function(segment, is_guarded=False))
     program, interface = compile_graph(module, choices)

@@ -92,8 +92,9 @@ def run_in_segments(module: fx.GraphModule, compile_segment: Callable[[fx.GraphM
             else _needs_host(node) or is_scalar or node.target is aten.copy_.default
         )
     stages: list[Callable[[dict[fx.Node, Any]], None]] = []
-    for is_host, run in groupby(calls, on_host.__getitem__):
-        stages += list(map(_host_stage, run)) if is_host else [_device_stage(module, list(run), compile_segment)]
+    for is_host, group in groupby(calls, on_host.__getitem__):
+        run = list(group)
+        stages += list(map(_host_stage, run)) if is_host else [_device_stage(module, run, compile_segment)]
     inputs = module.graph.find_nodes(op="placeholder")
     attributes = {node: operator.attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")}
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ipu_dynamo.torch_internals import OpOverload
+from ipu_dynamo.torch_internals import OpOverload, schema
 
 aten = torch.ops.aten
 
@@ -91,6 +91,26 @@ def _is_dense(meta: torch.Tensor) -> bool:
 
 def _hint(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 2
+
+
+def drop_effect_tokens(graph: fx.Graph) -> None:
+    """AOT autograd orders effects by threading a token through them, and passes None for it. We keep their order."""
+    for node in graph.nodes:
+        if node.target is not torch.ops.higher_order.with_effects:
+            continue
+        token, op, *args = node.args
+        if isinstance(token, fx.Node):
+            token.meta["val"] = None
+        is_single = len(schema(op).returns) == 1
+        for user in list(node.users):
+            if user.args[1] == 0 or len(schema(op).returns) < 2:
+                user.replace_all_uses_with(node if user.args[1] and is_single else token)
+                graph.erase_node(user)
+            else:
+                user.update_arg(1, user.args[1] - 1)
+        results = node.meta["val"][1:]
+        node.target, node.args = op, tuple(args)
+        node.meta |= {"val": results if len(results) > 1 else next(iter(results), None), "has_effect": True}
 
 
 def anchor_strided_views(graph: fx.Graph) -> None:

@@ -40,7 +40,7 @@ def is_random(node: fx.Node) -> bool:
 def has_effect(node: fx.Node) -> bool:
     if node.op != "call_function":
         return False
-    if node.target in _CHECKS or node.is_impure(impure_random=False):
+    if node.target in _CHECKS or "has_effect" in node.meta or node.is_impure(impure_random=False):
         return True
     return any(has_effect(inner) for body in subgraphs(node) for inner in body.graph.nodes)
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import random
 import sys
 from collections import defaultdict
 from dataclasses import asdict
@@ -92,6 +93,7 @@ def main():
         return not verdict or verdict.status in arguments.retry or (verdict.host_ops and "host" in arguments.retry)
 
     due = [] if arguments.report else list(filter(is_due, cases))
+    random.Random(0).shuffle(due)  # A run that is cut short is still a fair sample.
     for case, verdict in run_isolated(
         lambda case: judge(case, arguments.samples), due, SECONDS_PER_CASE, lambda why: Verdict("crashed", detail=why)
     ):

@@ -37,7 +37,7 @@ def main():
         total.miscaptured += findings.miscaptured
         total.host_ops += findings.host_ops
         done += len(batch)
-        if done % 250 == 0 or done == len(seeds):
+        if done % 100 == 0 or done == len(seeds):
             print(
                 f"{done} programs: {len(total.disagreements)} disagree with eager; "
                 f"{len(total.miscaptured)} more fail under aot_eager too; host calls: {dict(total.host_ops)}",

@@ -6,7 +6,7 @@ import torch
 
 from ipu_dynamo.lowering.llvm.target import Target
 from ipu_dynamo.lowering.loops.builder import Kernel
-from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, Load, apply, identity_of
+from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, Load, apply, function, identity_of, where
 from ipu_dynamo.lowering.loops.indices import Axis, Index, ceil_divide, extents, product, stride_along, unflatten
 from ipu_dynamo.lowering.loops.nodes import substitute
 from ipu_dynamo.lowering.work import KernelWork
@@ -61,6 +61,9 @@ class Scatter(Ordered):
 class RunningTotal(Ordered):
     """`target` gets the `combine` of every value so far."""
 
+    def _combined(self, total: Expr, value: Expr) -> Expr:
+        return apply(str(self.combine), total, value)
+
     def emit(self, k: Kernel, tile: Index, target: Target) -> Index:
         dtype = torch.float64 if self.value.dtype.is_floating_point else self.value.dtype  # as eager does
         block = target.lanes()
@@ -71,6 +74,14 @@ class RunningTotal(Ordered):
                 with k.loops(extents(self.serial)) as point:
                     here = at | dict(zip(self.serial, point)) | {along: number * block + position}
                     place, value = substitute((self.target, self.value), here)
-                    k.assign(total, apply(str(self.combine), total, value.to(dtype)))
+                    k.assign(total, self._combined(total, value.to(dtype)))
                     k.store(place.buffer, place.index, total)
         return tiles
+
+
+class RunningLogSumExp(RunningTotal):
+    """A smooth running maximum, so its `combine` is "max"."""
+
+    def _combined(self, total: Expr, value: Expr) -> Expr:
+        gap = where(total.eq(value), 0.0, abs(total - value))  # equal infinities have no difference
+        return super()._combined(total, value) + function("log1p", function("exp", -gap))

@@ -22,7 +22,7 @@ from ipu_dynamo.lowering.loops.expressions import (
     value_of,
     where,
 )
-from ipu_dynamo.lowering.loops.indices import Index, Shape, axes_for, positions, terms_of
+from ipu_dynamo.lowering.loops.indices import Index, Shape, axes_for, positions, product, terms_of
 from ipu_dynamo.lowering.registry import expected, lowers
 from ipu_dynamo.lowering.rules.joining import updatable
 
@@ -126,10 +126,12 @@ def scattered(x: Lazy, values: Lazy, place: Callable[[Shape], Sequence[Index]], 
 @lowers(aten.index_put, aten._unsafe_index_put)
 def index_put(x: Lazy, indices: Sequence[Lazy | None], values: Lazy, accumulate: bool = False) -> Lazy:
     mask = indices[0] if len(indices) == 1 else None
-    if mask is not None and mask.dtype == torch.bool and values.numel == 1:
-        value = values.reshape(()).to(x.dtype)
-        mask = mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
-        return pointwise(where, mask, (x + value).to(x.dtype) if accumulate else value, x)
+    if mask is not None and mask.dtype == torch.bool and mask.shape == x.shape[: mask.ndim]:
+        trailing = x.ndim - mask.ndim
+        picked = max(values.ndim - trailing, 0)
+        if product(values.shape[:picked]) == 1:  # the same values go wherever the mask is true
+            value, mask = values.reshape(values.shape[picked:]).to(x.dtype), mask.reshape(mask.shape + (1,) * trailing)
+            return pointwise(where, mask, (x + value).to(x.dtype) if accumulate else value, x)
     advanced = _Advanced(x, indices, stores=True)
     values = values.reshape(values.shape[max(values.ndim - len(advanced.shape), 0) :])
     return scattered(x, values.expand(advanced.shape), advanced.source, "add" if accumulate else None)

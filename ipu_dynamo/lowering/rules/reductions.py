@@ -6,7 +6,7 @@ import torch
 
 from ipu_dynamo.lowering import domains
 from ipu_dynamo.lowering.context import current
-from ipu_dynamo.lowering.kernels.scatter import RunningTotal
+from ipu_dynamo.lowering.kernels.scatter import RunningLogSumExp, RunningTotal
 from ipu_dynamo.lowering.lazy import Lazy, stored
 from ipu_dynamo.lowering.loops.expressions import Expr, as_expr, maximum, sqrt, value_of, where
 from ipu_dynamo.lowering.loops.indices import Shape, axes_for, flatten, positions, product
@@ -82,15 +82,16 @@ lowers(aten.argmax)(lambda x, dim=None, keepdim=False: extreme_and_position(x, w
 lowers(aten.argmin)(lambda x, dim=None, keepdim=False: extreme_and_position(x, wrap_dims(dim, x.ndim), "min")[1])
 
 
-def running_total(x: Lazy, dim: int, combine: str) -> Lazy:
+def running_total(x: Lazy, dim: int, combine: str, kind: type[RunningTotal] = RunningTotal) -> Lazy:
     if x.ndim == 0 or 0 in x.shape:
         return x
     axes, result = axes_for(x.shape), current().allocate(x.shape, x.dtype, x.memory_order())
     target = result[positions(axes)]
     parallel = domains.in_memory_order([axis for axis in axes if axis is not axes[dim]], target.index)
-    current().add(RunningTotal(parallel, (axes[dim],), target, x.sample(), combine))
+    current().add(kind(parallel, (axes[dim],), target, x.sample(), combine))
     return stored(result)
 
 
 lowers(aten.cumsum)(lambda x, dim, **_: running_total(x.to(expected().dtype), dim, "add"))
 lowers(aten.cumprod)(lambda x, dim, **_: running_total(x.to(expected().dtype), dim, "mul"))
+lowers(aten.logcumsumexp.default)(lambda x, dim: running_total(x, dim, "max", RunningLogSumExp))

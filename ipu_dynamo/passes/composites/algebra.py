@@ -39,6 +39,16 @@ def pair_distances(x: Tensor, p: float = 2) -> Tensor:
     return torch.linalg.vector_norm(x[first] - x[second], p, -1)
 
 
+@composite(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(
+    gradient: Tensor, direction: Tensor, gain: Tensor, norm: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    others = [other for other in range(direction.dim()) if other != dim]
+    along = gradient.to(norm.dtype) * direction / norm
+    along = along.sum(others, keepdim=True) if others else along
+    return (gain / norm * (gradient - direction * along / norm)).to(direction.dtype), along.to(gain.dtype)
+
+
 @composite(aten.angle.default)
 def angle(x: Tensor) -> Tensor:
     if x.is_complex():

@@ -84,5 +84,13 @@ def embedding_bag_weights_backward(
     return torch.where(indices != padding, (_widened(gradient[bags]) * table[indices]).sum(1), 0).to(gradient.dtype)
 
 
+@composite(aten.embedding_renorm.default)
+def limit_row_norms(table: Tensor, indices: Tensor, most: float, p: float) -> Tensor:
+    """A row that is named twice gets the same new value twice."""
+    rows = table[indices.flatten()]
+    norms = torch.linalg.vector_norm(rows, p, 1, keepdim=True)
+    return table.index_put([indices.flatten()], torch.where(norms > most, rows * (most / (norms + 1e-7)), rows))
+
+
 def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,5 +1,6 @@
 """Less common gathers and scatters, in terms of the common ones."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -36,6 +37,14 @@ def masked_scatter_backward(gradient: Tensor, mask: Tensor, sizes: Sequence[int]
 def _ranks(mask: Tensor) -> Tensor:
     """For each true element, how many come before it. The others get zero."""
     return torch.where(mask, mask.flatten().cumsum(0).view(mask.shape) - 1, 0)
+
+
+@composite(aten.resize.default)
+def resize(x: Tensor, shape: Sequence[int], memory_format: torch.memory_format | None = None) -> Tensor:
+    """What the old storage does not fill is uninitialized, so zeros will do."""
+    if not x.is_contiguous() or memory_format not in (None, torch.contiguous_format):
+        return NotImplemented
+    return aten.constant_pad_nd(x.flatten(), (0, math.prod(shape) - x.numel())).view(shape)
 
 
 @composite(aten.index_reduce.default)

@@ -15,6 +15,20 @@ def random_permutation(count: int, dtype: torch.dtype | None = None, **_: Any) -
     return torch.rand(count, dtype=torch.float64).argsort().to(dtype or torch.int64)
 
 
+@composite(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.float_float)
+def normal(
+    mean: Any, deviation: Any = 1.0, size: Any = None, generator: Any = None, dtype: Any = None, **_: Any
+) -> Tensor:
+    tensors = [operand for operand in (mean, deviation) if isinstance(operand, Tensor)]
+    if generator is not None or (not isinstance(deviation, Tensor) and deviation < 0):
+        return NotImplemented
+    if isinstance(deviation, Tensor):
+        torch._assert_async((deviation >= 0).all(), "A standard deviation must not be negative.")
+    if tensors:
+        size, dtype = torch.broadcast_shapes(*(tensor.shape for tensor in tensors)), tensors[0].dtype
+    return (torch.randn(size, dtype=dtype) * deviation + mean).to(dtype or torch.get_default_dtype())
+
+
 @composite(aten.multinomial.default)
 def multinomial(weights: Tensor, count: int, replacement: bool = False, generator: Any = None) -> Tensor:
     if generator is not None or count <= 0 or (count > weights.shape[-1] and not replacement):

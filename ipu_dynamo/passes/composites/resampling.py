@@ -25,6 +25,27 @@ def replication_pad_backward(gradient: Tensor, x: Tensor, padding: Sequence[int]
     return gradient
 
 
+@composite(aten._upsample_bilinear2d_aa.default)
+def antialiased_resize(x: Tensor, size: Sequence[int], align_corners: bool, *scales: float | None) -> Tensor:
+    """One dimension at a time, under a triangle that widens as the image shrinks."""
+    if not x.is_floating_point() or not all(isinstance(extent, int) for extent in (*size, *x.shape[2:])):
+        return NotImplemented
+    result = x.to(torch.promote_types(x.dtype, torch.float32))
+    for dim, scale in reversed(list(zip((2, 3), (*scales, None, None)))):
+        old, new = x.shape[dim], size[dim - 2]
+        if old == new:
+            continue
+        step = 1 / scale if scale else old / new
+        if align_corners:
+            step = (old - 1) / (new - 1) if new > 1 else 0.0
+        reach, centres = max(step, 1.0), (torch.arange(new, dtype=result.dtype)[:, None] + 0.5) * step
+        places = (centres - reach + 0.5).long().clamp(min=0) + torch.arange(2 * math.ceil(reach) + 1)
+        weights = (1 - ((places - centres + 0.5) / reach).abs()).clamp(min=0) * (places < old)
+        taps = result.movedim(dim, -1)[..., places.clamp(max=old - 1)]
+        result = torch.where(weights > 0, taps * (weights / weights.sum(1, keepdim=True)), 0).sum(-1).movedim(-1, dim)
+    return result.to(x.dtype).contiguous()
+
+
 _LINEAR, _NEAREST = range(2)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 

@@ -1,0 +1,21 @@
+"""Cases that the sweep or the random programs once got wrong."""
+
+import pytest
+import torch
+
+from tests.oracle import assert_matches_eager
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_linear_algebra_that_checks_its_result(gradients):
+    def program(x):
+        return torch.linalg.inv(x) + torch.linalg.inv(x + 1)
+
+    assert_matches_eager(
+        program, torch.randn(3, 3), gradients=gradients, host_ops=("linalg_inv_ex", "_linalg_check_errors")
+    )
+
+
+def test_a_singular_matrix_raises():
+    with pytest.raises(torch.linalg.LinAlgError):
+        torch.compile(lambda x: torch.linalg.inv(x) + 1, backend="ipu")(torch.zeros(3, 3))
