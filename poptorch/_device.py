@@ -14,7 +14,7 @@ from poptorch import _names as names
 from poptorch._archive import cache_program
 from poptorch._arguments import Call, Signature
 from poptorch._checks import check_configuration
-from poptorch._errors import as_poptorch_error
+from poptorch._errors import as_poptorch_error, located
 from poptorch._host_weights import HostWeights
 from poptorch._optimizer_link import OptimizerLink
 from poptorch._program import Program
@@ -86,6 +86,7 @@ class Device:
             progress.advance()
             return self._build(program.traced)
 
+    @torch.inference_mode(False)  # Views of device memory are made on first use, and written in any mode later.
     def attach(self) -> None:
         assert self.program is not None
         self.program = self._fitted(self.program)
@@ -170,6 +171,7 @@ class Device:
         self._hand_over(lambda: self._compile(call) if spare is None else self._fitted(spare))
         self._spares = [program for program in self._spares if program is not spare] + [previous]
 
+    @torch.inference_mode(False)
     def _hand_over(self, make_successor: Callable[[], Program]) -> None:
         previous = self.attached
         assert previous is not None
@@ -180,15 +182,19 @@ class Device:
                 if successor.schedule.changed_weights != changed:
                     self.host.refresh()
                     self._current = []
+                if successor.traced.weights != previous.traced.weights:
+                    raise located(
+                        "The model's parameters or buffers are no longer those that it was first compiled with.",
+                        "Call destroy(), and the next call compiles for the model as it is now.",
+                    )
                 unseen = changed if successor in self._current else previous.traced.weights
                 successor.restore(previous.changed_state(unseen))
                 self._current = [*(program for program in self._current if program is not successor), successor]
             self._start(successor)
         except BaseException:
-            # The weights reach the host, and the next call attaches afresh.
-            if self.link is not None:
+            if self.link is not None:  # Trained weights reach the host, and the next call attaches afresh.
                 self.link.abandon()
-            self.detach()
+                self.detach()
             raise
 
     @property

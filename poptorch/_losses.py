@@ -8,6 +8,7 @@ from torch.nn import functional
 from poptorch._errors import located
 from poptorch._graphs import ancestors, copies_of, is_copy
 from poptorch._logging import logger
+from poptorch._torch_internals import tracer
 from poptorch._trace import Mark, current_trace
 
 _NAMED_OTHERWISE = (
@@ -42,6 +43,8 @@ def mark_loss(loss: Tensor) -> Tensor:
 
 def final_loss(marks: Sequence[Mark]) -> Tensor:
     """The only marked value that feeds no other."""
+    outside_bodies = set(tracer().graph.nodes)  # Nodes in a loop or a branch have moved to graphs of their own.
+    marks = [mark for mark in marks if mark.node in outside_bodies]
     feeding = ancestors(*(mark.node for mark in marks))
     finals = [mark for mark in marks if mark.node not in feeding]
     if not finals:

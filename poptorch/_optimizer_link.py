@@ -6,7 +6,6 @@ and plain `torch.optim`. While a program is attached the device has the truth, a
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +31,7 @@ class OptimizerLink:
         self.optimizer = optimizer
         self._relaxed = relaxed
         self._program: Program | None = None
-        self._hooks: list[Any] = []
+        self._watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         # The model's tensors, and the steps that each had taken when the recipe was made.
         self._weights: Mapping[str, Tensor] = {}
         self._steps: dict[str, float] = {}
@@ -51,10 +50,8 @@ class OptimizerLink:
             name: loaded.get(f"Step___{name}", self.optimizer.state.get(tensor, {}).get("step", 0))
             for name, tensor in weights.items()
         }
-        self._weights, self._steps = (
-            weights,
-            {name: float(torch.as_tensor(count).max()) for name, count in counts.items()},
-        )
+        self._weights = weights
+        self._steps = {name: float(torch.as_tensor(count).max()) for name, count in counts.items()}
         held = {id(weight) for group in self.optimizer.param_groups for weight in group["params"]}
         if held and held.isdisjoint(map(id, weights.values())):
             logger.warning(
@@ -78,9 +75,8 @@ class OptimizerLink:
             self.abandon()
 
     def abandon(self) -> None:
+        """Detach without fetching anything."""
         self._program = None
-        for hook in self._hooks:
-            hook.remove()
 
     def switch(self, optimizer: Optimizer) -> bool:
         """Follow `optimizer` from now on. Returns whether the attached program, if any, can carry on as it is."""
@@ -105,7 +101,7 @@ class OptimizerLink:
         return True
 
     def warn_if_forgotten(self) -> None:
-        if not self._warned_of_rates and self._rates != [group["lr"] for group in self.optimizer.param_groups]:
+        if not self._warned_of_rates and self._rates != self._host_rates():
             self._warned_of_rates = True
             logger.warning(
                 f"The learning rate has changed on the host, but the device still uses the old one.\n  {user_line()}\n"
@@ -113,13 +109,23 @@ class OptimizerLink:
             )
 
     def _watch(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        """Hear of the optimizer's saves and loads. Hooks stay in place, since torch may be iterating over them."""
+        if self.optimizer in self._watched:
+            return
+        self._watched.add(self.optimizer)
         mark_stepped(self.optimizer)
-        self._hooks = [
-            self.optimizer.register_state_dict_pre_hook(lambda _: self._download(keep_own_entries=False)),
-            self.optimizer.register_load_state_dict_post_hook(lambda _: self._loaded()),
-        ]
+        reference = weakref.ref(self)  # An optimizer must not keep a discarded executor's memory alive.
+
+        def forward_to(handler: Callable[[OptimizerLink], None]) -> Callable[[Optimizer], None]:
+            def hook(optimizer: Optimizer) -> None:
+                link = reference()
+                if link is not None and link.optimizer is optimizer and link._program is not None:
+                    handler(link)
+
+            return hook
+
+        self.optimizer.register_state_dict_pre_hook(forward_to(OptimizerLink._download))
+        self.optimizer.register_load_state_dict_post_hook(forward_to(OptimizerLink._loaded))
 
     def _loaded(self) -> None:
         # A torch checkpoint replaces the state. In one with the IPU's names, missing keys keep their values.
@@ -149,9 +155,10 @@ class OptimizerLink:
             if self._uploaded.get(variable) != values:
                 self._program.executable.write(variable, torch.tensor(values, dtype=torch.float64))
         self._uploaded = wanted
-        self._rates = [
-            rate.clone() if isinstance(rate := group["lr"], Tensor) else rate for group in self.optimizer.param_groups
-        ]
+        self._rates = self._host_rates()
+
+    def _host_rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def _upload_state(self) -> None:
         program = self._program
@@ -159,7 +166,8 @@ class OptimizerLink:
         loaded = self._checkpoint()
         for number, cohort in self._cohorts():
             if cohort.counts_steps:
-                program.executable.write(names.step(number), torch.tensor(self._steps[cohort.weights[0]]))
+                steps = torch.tensor(self._steps[cohort.weights[0]], dtype=torch.float64)
+                program.executable.write(names.step(number), steps)
             for name in cohort.weights:
                 spec, entry = program.traced.weights[name], self.optimizer.state.get(self._weights[name], {})
                 groups = (max(program.traced.groups[name]) + 1,) if name in program.traced.groups else ()
@@ -183,7 +191,7 @@ class OptimizerLink:
         if isinstance(self.optimizer, optim.Optimizer):
             self.optimizer._is_waiting = False
 
-    def _download(self, keep_own_entries: bool) -> None:
+    def _download(self, keep_own_entries: bool = False) -> None:
         program, optimizer = self._program, self.optimizer
         assert program is not None
         reported_state: dict[str, Tensor] = {}

@@ -100,6 +100,7 @@ def trace_model(
         with trace.active(), torch.set_grad_enabled(training), substituted(model, stand_ins):
             with (
                 following_modules(model, trace),
+                torch.compiler.set_stance("force_eager"),  # Parts under torch.compile are traced like the rest.
                 internals.unvalidated_distributions(),
                 internals.redirected_checkpoints(trace.begin_segment),
                 internals.saving_values() if training else nullcontext(),

@@ -168,7 +168,7 @@ def _widen(x: Tensor) -> Tensor:
 
 
 def _loss_scale(values: Values) -> Values:
-    scale = values["settings"][0].float() if "settings" in values else torch.ones(())
+    scale = values["settings"][0].float() if "settings" in values else torch.ones((), dtype=torch.float32)
     return {"scale": scale * values["factor"] if "factor" in values else scale}
 
 
@@ -191,7 +191,7 @@ def _add_squares(values: Values, group_of: tuple[int, ...]) -> Values:
 
 
 def _factor(values: Values, share: float) -> Values:
-    factor = share / values["scale"] if "scale" in values else torch.full((), share)
+    factor = share / values["scale"] if "scale" in values else torch.full((), share, dtype=torch.float32)
     if "squared_norm" not in values:
         return {"factor": factor}
     norm = values["squared_norm"].sqrt() * factor

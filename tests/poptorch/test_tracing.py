@@ -144,6 +144,26 @@ def test_loops_and_branches_train(sign):
     assert_trains_like_eager(Lambda(forward, layer=nn.Linear(4, 4)), sign * torch.rand(2, 4))
 
 
+def test_losses_inside_a_loop_feed_the_final_one():
+    def forward(self, x):
+        def body(y, total):
+            return self.layer(y), total + functional.mse_loss(y, x)
+
+        return poptorch.identity_loss(poptorch.for_loop(3, body, [x, torch.zeros(())])[1], "none")
+
+    assert_trains_like_eager(Lambda(forward, layer=nn.Linear(4, 4)), torch.randn(2, 4))
+
+
+def test_a_model_under_torch_compile_can_be_wrapped_even_in_inference_mode():
+    model, x = Regression(), torch.randn(2, 4)
+    executor = poptorch.inferenceModel(torch.compile(model, backend="eager"))
+    with torch.inference_mode():
+        executor(x)
+    nn.init.ones_(model.layer.bias)
+    executor.copyWeightsToDevice()
+    assert_close(executor(x), model(x))
+
+
 def test_an_lstm_trains_and_is_still_usable_on_the_host():
     model = Lambda(lambda self, x: poptorch.identity_loss(self.lstm(x)[0], "mean"), lstm=nn.LSTM(3, 4))
     x = torch.randn(5, 2, 3)
