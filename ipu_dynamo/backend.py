@@ -11,10 +11,11 @@ from torch import fx
 from ipu_dynamo.compiler import Choices, compile_graph, decomposition_table
 from ipu_dynamo.device.function import DeviceFunction
 from ipu_dynamo.lowering.sizes import FUNCTIONS, SYMBOLIC_TYPES
+from ipu_dynamo.passes.checkpoints import save_random_draws
 from ipu_dynamo.passes.signature import drop_effect_tokens
 from ipu_dynamo.recurrent import loop_recurrent_layers
 from ipu_dynamo.segments import needs_host_between, run_in_segments
-from ipu_dynamo.torch_internals import TracingContext, aot_autograd, outside_capture
+from ipu_dynamo.torch_internals import TracingContext, aot_autograd, default_partition, outside_capture
 
 __all__ = ["backend"]
 
@@ -56,9 +57,15 @@ def backend(
         inference_compiler=inference,
         fw_compiler=forward,
         bw_compiler=backward,
+        partition_fn=_partition,
         decompositions=decomposition_table(),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
+
+
+def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    save_random_draws(joint.graph)
+    return default_partition(joint, *args, **kwargs)
 
 
 def _written_inputs(module: fx.GraphModule) -> set[int]:

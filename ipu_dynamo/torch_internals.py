@@ -8,6 +8,7 @@ from torch._decomp import _core_aten_decompositions_post_autograd as core_aten_d
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -32,6 +33,7 @@ __all__ = [
     "attach_graph",
     "core_aten_decompositions",
     "decomposition_table",
+    "default_partition",
     "empty_strided",
     "enable_python_dispatcher",
     "latest_value",

@@ -1,5 +1,6 @@
 """A Program with its memory, ready to be called from any thread."""
 
+import weakref
 from collections.abc import Callable, Sequence
 
 import torch
@@ -27,6 +28,8 @@ class LoadedProgram:
         self._idle: list[Frame] = []
         self.last_frame: Frame | None = None
         self.is_prepared = not program.preparation
+        # The pool's arenas may have grown for this program's sake. Whoever needs one next maps it again.
+        weakref.finalize(self, ARENAS.clear)
         for placement, constant in program.constants:
             self.tensor(placement).copy_(constant)
 

@@ -14,7 +14,7 @@ from enum import IntEnum
 import torch
 
 from ipu_dynamo.device.encoding import Op
-from ipu_dynamo.lowering.llvm.code import Code, load
+from ipu_dynamo.lowering.llvm.code import COMPILING, Code, load
 from ipu_dynamo.lowering.llvm.target import Target, current_target
 from ipu_dynamo.lowering.loops.builder import Kernel, address_of
 from ipu_dynamo.lowering.loops.expressions import (
@@ -303,4 +303,5 @@ class Runner:
 
 @functools.cache
 def runner() -> Runner:
-    return Runner(current_target())
+    with COMPILING:
+        return Runner(current_target())

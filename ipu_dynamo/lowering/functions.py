@@ -16,6 +16,7 @@ from ipu_dynamo.lowering.lazy import Lazy, assign, stored
 from ipu_dynamo.lowering.llvm.target import Target
 from ipu_dynamo.lowering.loops.expressions import Buffer
 from ipu_dynamo.lowering.loops.indices import Index, Shape, dot, product, typical
+from ipu_dynamo.lowering.loops.nodes import leaves_of
 from ipu_dynamo.lowering.schedule.block import close_block, open_block
 from ipu_dynamo.lowering.sizes import SYMBOLIC_TYPES, python_formula, to_index, to_scalar, to_shape
 from ipu_dynamo.lowering.work import HOST, View
@@ -129,7 +130,9 @@ class _FunctionLowering:
         lowering = self.lowering
         lowering.origin = x.origin
         view = x.store()
-        if view.buffer not in lowering.blocks[-1].owned or any(typical(stride) < 0 for stride in view.strides):
+        # The backward graph can count only on the sizes in the tensor's own shape.
+        is_portable = leaves_of(view.strides) <= leaves_of(view.shape) and all(typical(s) >= 0 for s in view.strides)
+        if view.buffer not in lowering.blocks[-1].owned or not is_portable:
             view = lowering.allocate(x.shape, x.dtype, x.memory_order())
             assign(view, x, stays=True)
         if view.buffer not in self._promoted:

@@ -157,7 +157,12 @@ def write_back(writes: Sequence[tuple[View, Lazy]]) -> None:
 def staged(x: Lazy, target: View) -> View:
     """`x` in a temporary that is laid out like `target`, so that scheduling can make the two one."""
     lowering, view = current(), x.as_view()
-    if view is not None and view.buffer in lowering.blocks[-1].owned and same_places(view, target):
+    if (
+        view is not None
+        and view.buffer in lowering.blocks[-1].owned
+        and view.fills_buffer
+        and same_places(view, target)
+    ):
         return view
     if x.dtype not in SUPPORTED_TYPES:
         return x.store()

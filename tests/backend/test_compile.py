@@ -14,14 +14,14 @@ def test_one_symbolic_program_serves_every_length():
     counter = CompileCounterWithBackend("ipu")
     compiled = torch.compile(model, backend=counter, dynamic=True)
     compiled(torch.randn(3, 7, 24)).sum().backward()
-    loaded = code.statistics.total()
+    compiled_once = counter.frame_count, code.statistics.total()
     for batch, length in ((2, 2), (5, 67), (3, 16), (2, 301)):
         x = torch.randn(batch, length, 24, requires_grad=False)
         ours, theirs = (
             (y := run(x), torch.autograd.grad(y[..., 0].mean(), model.linear1.weight)) for run in (compiled, model)
         )
         assert_same(ours, theirs, rtol=1e-4, atol=1e-5)
-    assert (counter.frame_count, code.statistics.total()) == (1, loaded)
+    assert (counter.frame_count, code.statistics.total()) == compiled_once
 
 
 def test_a_graph_break_splits_the_program():

@@ -7,16 +7,29 @@ A tile sums a block of the result in scratch memory, then runs the epilogue's st
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 
 from ipu_dynamo.lowering.kernels.packing import pack_panel
-from ipu_dynamo.lowering.kernels.register_tile import Block, Left, dot_rows, multiply
+from ipu_dynamo.lowering.kernels.register_tile import DOT_COLUMNS, Block, Left, dot_rows, multiply
 from ipu_dynamo.lowering.kernels.statements import WithEpilogue, run_statements
-from ipu_dynamo.lowering.kernels.tiling import DIRECT, DOT, PACKED, STREAMED, Tiling
+from ipu_dynamo.lowering.kernels.tiling import DOT, LOCAL, PACKED, Tiling
 from ipu_dynamo.lowering.llvm.target import Target
-from ipu_dynamo.lowering.loops.builder import Kernel, address_of
-from ipu_dynamo.lowering.loops.expressions import Expr, Load, is_less
-from ipu_dynamo.lowering.loops.indices import Axis, Index, ceil_divide, extents, lane, product, stride_along, unflatten
+from ipu_dynamo.lowering.loops.builder import Kernel
+from ipu_dynamo.lowering.loops.expressions import Expr, Load, is_less, where
+from ipu_dynamo.lowering.loops.indices import (
+    Axis,
+    Index,
+    ceil_divide,
+    extents,
+    is_nonnegative,
+    lane,
+    product,
+    round_up,
+    stride_along,
+    unflatten,
+)
 from ipu_dynamo.lowering.loops.nodes import Node, substitute
 
 _LIGHT_EPILOGUE = 12
@@ -60,7 +73,8 @@ class Product(WithEpilogue):
         batch, row_block, column_block = (k.pinned(index) for index in (batch, row_block, column_block))
         block = _Block(k, self, batch, row_block * tiling.row_block, column_block * tiling.column_block)
         block.sum()
-        block.finish()
+        if block.plain_result is None:
+            block.finish()
         return axes.batch.extent * row_blocks * column_blocks
 
     def __repr__(self) -> str:
@@ -75,11 +89,32 @@ class _Block:
         self.batch, self.first_row, self.first_column = batch, first_row, first_column
         self.rows = k.block_length(first_row, self.tiling.row_block, self.axes.row.extent)
         self.columns = k.block_length(first_column, self.tiling.column_block, self.axes.column.extent)
+        self.plain_result = self._plain_result()
         # The padding keeps a stride that is a power of two from piling a tile's rows into one cache set.
-        self.stride = (
-            self.tiling.column_block + 16 * (self.tiling.column_block % 256 == 0) + 4 * (self.tiling.mode == DOT)
+        width = self.tiling.column_block
+        stride = width + 16 * (width % 256 == 0) + DOT_COLUMNS * (self.tiling.mode == DOT)
+        self.sums = self.plain_result or Block(k.scratch(self.tiling.row_block * stride, work.left.dtype), 0, stride)
+
+    def _plain_result(self) -> Block | None:
+        """Where the sums go, if they can be stored straight from the registers."""
+        axes, stored = self.axes, [statement for statement in self.work.statements if statement.is_stored]
+        if len(stored) != 1 or not all(isinstance(statement.value, Load) for statement in self.work.statements):
+            return None
+        own = {self.work.sums, *(statement.target.buffer for statement in self.work.statements)}
+        target, is_copy = (
+            stored[0].target,
+            all(load.buffer in own - {stored[0].target.buffer} for s in self.work.statements for load in s.value.loads),
         )
-        self.sums = k.scratch(self.tiling.row_block * self.stride, work.left.dtype)
+        row_stride, column_stride = (stride_along(target.index, axis) for axis in (axes.row, axes.column))
+        fits = (
+            self.tiling.mode != DOT
+            and self.tiling.depth_block is None
+            and axes.column.extent % self.tiling.shape.columns == 0
+        )
+        if not (is_copy and fits and column_stride == 1 and row_stride is not None):
+            return None
+        corner = {axes.batch: self.batch, axes.row: self.first_row, axes.column: self.first_column}
+        return Block(target.buffer, substitute(target.index, corner), row_stride)
 
     def _left_index(self, row: Index, run: Index, step: Index) -> Index:
         axes = self.axes
@@ -98,21 +133,32 @@ class _Block:
             k.store(row_offsets, row, self._left_index(self.first_row + row, 0, 0))
 
         runs, steps = axes.run.extent, axes.step.extent
-        cut = axes.step if runs == 1 else axes.run
-        most = (runs, steps) if size is None else (1, size) if cut is axes.step else (size, steps)
+        most = (runs, steps) if size is None else (1, size) if runs == 1 else (size, steps)
         run_offsets = k.scratch(most[0], torch.int64)
-        with k.loop(1 if size is None else ceil_divide(cut.extent, size)) as number:
-            first_run = first_step = number * (size or 0)
-            if size is not None and cut is axes.step:
-                first_run, steps = 0, k.block_length(first_step, size, steps)
+        with k.loop(self._depth_blocks()) as number:
+            first_run, first_step = self._depth_start(number)
+            if size is not None and runs == 1:
+                steps = k.block_length(first_step, size, steps)
             elif size is not None:
-                first_step, runs = 0, k.block_length(first_run, size, runs)
+                runs = k.block_length(first_run, size, runs)
             with k.loop(runs) as run:
                 k.store(run_offsets, run, self._left_index(0, first_run + run, first_step) - self._left_index(0, 0, 0))
             step_stride = stride_along(self.work.left.index, axes.step)
             assert step_stride is not None
             left = Left(self.work.left.buffer, row_offsets, run_offsets, self.rows, runs, steps, step_stride)
-            self._multiply(left, first_run, first_step, product(most), is_less(0, number))
+            self._multiply(left, number, product(most))
+
+    def _depth_blocks(self) -> Index:
+        size, cut = self.tiling.depth_block, (self.axes.step if self.axes.run.extent == 1 else self.axes.run).extent
+        if size is None:
+            return 1
+        # Even an empty depth needs a block, to store its zeros.
+        return ceil_divide(cut, size) if is_nonnegative(cut - 1) else cut // size + 1
+
+    def _depth_start(self, number: Index) -> tuple[Index, Index]:
+        """The first run and step of a block of the depth."""
+        start = number * (self.tiling.depth_block or 0)
+        return (0, start) if self.axes.run.extent == 1 else (start, 0)
 
     def _staged(self, left: Left, most_depth: Index) -> Left:
         """A copy of the block in strips that are one vector of rows wide, which a tile then reads in order."""
@@ -132,37 +178,59 @@ class _Block:
                     k.store(strips, place, left.buffer[source])
         return Left(strips, row_offsets, run_offsets, left.rows, 1, left.runs * left.steps, lanes)
 
-    def _multiply(self, left: Left, first_run: Index, first_step: Index, most_depth: Index, accumulate: Expr) -> None:
-        k, axes, shape, right = self.k, self.axes, self.tiling.shape, self.work.right
-        if self.tiling.mode == DOT:
-            out = Block(self.sums, 0, self.stride)
-            dot_rows(k, shape, left, self._in_place(0, 0, self.first_column, axes.column), self.columns, out)
+    def _multiply(self, left: Left, number: Index, most_depth: Index) -> None:
+        k, axes, shape, mode = self.k, self.axes, self.tiling.shape, self.tiling.mode
+        if mode == DOT:
+            dot_rows(k, shape, left, self._in_place(0, 0, self.first_column, axes.column), self.columns, self.sums)
             return
-        depth_block = left.runs, left.steps
+        depth, (first_run, first_step) = (left.runs, left.steps), self._depth_start(number)
         if self.tiling.stages_left:
             left = self._staged(left, most_depth)
-        with k.loop(ceil_divide(self.columns, shape.columns)) as number:
-            column = self.first_column + number * shape.columns
-            ahead = None
-            if self.tiling.mode == PACKED:
-                assert isinstance(right, Load)
-                depth, panels = axes.run.extent * axes.step.extent, ceil_divide(axes.column.extent, shape.columns)
-                start = (self.batch * panels * shape.columns + column) * depth
-                start += (first_run * axes.step.extent + first_step) * shape.columns
-                panel = Block(right.buffer, start, shape.columns)
-                ahead = address_of(right.buffer, start + depth * shape.columns)
-            elif self.tiling.mode in (DIRECT, STREAMED):
-                panel = self._in_place(first_run, first_step, column, axes.step)
-            else:
+
+        def source(run: Index, step: Index, column: Index) -> Expr:
+            return self._right(first_run + run, first_step + step, column).widened()
+
+        panels = ceil_divide(self.columns, shape.columns)
+        with k.loop(panels) as position:
+            column = self.first_column + position * shape.columns
+            if mode == LOCAL:
                 panel = Block(k.scratch(most_depth * shape.columns, left.buffer.dtype), 0, shape.columns)
+                pack_panel(k, shape, source, depth, (column, axes.column.extent), panel)
+            else:
+                panel = self._panel(number, column)
+            ahead = self._fetchable(*self._following(number, position, panels)) if mode in (LOCAL, PACKED) else None
+            out = Block(self.sums.buffer, self.sums.start + position * shape.columns, self.sums.stride)
+            multiply(k, shape, left, panel, out, is_less(0, number), ahead)
 
-                def source(run: Index, step: Index, column: Index) -> Expr:
-                    return self._right(first_run + run, first_step + step, column).widened()
+    def _following(self, number: Index, position: Index, panels: Index) -> tuple[Index, Index]:
+        """The depth block and first column of the panel that this thread is likely to need next."""
+        k, blocks = self.k, self._depth_blocks()
+        is_last = ~is_less(position + 1, panels)
+        deeper = is_less(number + 1, blocks)
+        number = 0 if blocks == 1 else k.size(where(is_last, where(deeper, number + 1, 0), number))
+        position = position + 1 if blocks == 1 else k.size(where(is_last & deeper, 0, position + 1))
+        return number, self.first_column + position * self.tiling.shape.columns
 
-                pack_panel(k, shape, source, depth_block, (column, axes.column.extent), panel)
-                if isinstance(right, Load) and stride_along(right.index, axes.column) == most_depth:
-                    ahead = address_of(right.buffer, self._in_place(0, 0, column + shape.columns, axes.column).start)
-            multiply(k, shape, left, panel, Block(self.sums, number * shape.columns, self.stride), accumulate, ahead)
+    def _panel(self, number: Index, column: Index) -> Block:
+        axes, width, right = self.axes, self.tiling.shape.columns, self.work.right
+        run, step = self._depth_start(number)
+        if self.tiling.mode != PACKED:
+            return self._in_place(run, step, column, axes.step)
+        assert isinstance(right, Load)
+        before = (self.batch * round_up(axes.column.extent, width) + column) * axes.run.extent * axes.step.extent
+        return Block(right.buffer, before + (run * axes.step.extent + step) * width, width)
+
+    def _fetchable(self, number: Index, column: Index) -> Block | None:
+        """The memory that a panel is made from, if it has a shape that the register tile can prefetch."""
+        axes, right = self.axes, self.work.right
+        if not isinstance(right, Load):
+            return None
+        column_stride = stride_along(right.index, axes.column)
+        if self.tiling.mode == PACKED or column_stride == 1:
+            return self._panel(number, column)
+        if self.tiling.depth_block is None and column_stride == axes.run.extent * axes.step.extent:
+            return dataclasses.replace(self._panel(0, column), stride=self.tiling.shape.columns)
+        return None
 
     def _in_place(self, run: Index, step: Index, column: Index, strided: Axis) -> Block:
         first, right = self._right(run, step, column), self.work.right
@@ -176,4 +244,6 @@ class _Block:
         with k.loop(self.rows) as row:
             for column, _ in k.vector_loop(self.columns, width):
                 at = {axes.batch: self.batch, axes.row: self.first_row + row, axes.column: self.first_column + column}
-                run_statements(k, self.work.statements, at, {self.work.sums: self.sums[row * self.stride + column]})
+                run_statements(
+                    k, self.work.statements, at, {self.work.sums: self.sums.buffer[row * self.sums.stride + column]}
+                )

@@ -18,17 +18,19 @@ from ipu_dynamo.lowering.loops.expressions import (
     Buffer,
     Expr,
     Operand,
-    apply,
     constant,
     fma,
     fold_lanes,
     index_minimum,
+    is_less,
     shuffle,
     value_of,
+    where,
 )
 from ipu_dynamo.lowering.loops.indices import Index, ceil_divide, lane
 
 _UNROLL = 4
+_ROWS_FETCHED = 2  # of the next panel, in each unrolled turn
 DOT_COLUMNS = 4
 
 
@@ -66,33 +68,47 @@ class Block:
 
 
 def multiply(
-    k: Kernel, shape: TileShape, left: Left, panel: Block, out: Block, accumulate: Operand, ahead: Expr | None = None
+    k: Kernel, shape: TileShape, left: Left, panel: Block, out: Block, accumulate: Operand, ahead: Block | None = None
 ) -> None:
-    """`out (+)= left @ panel`, for one tile's worth of columns. Meanwhile a panel's bytes at `ahead` are prefetched."""
+    """`out (+)= left @ panel`, for one tile's worth of columns. Meanwhile the panel `ahead` is prefetched."""
     routine = _multiply_routine(
         shape, left.buffer.dtype, panel.buffer.dtype, left.step_stride == 1, panel.stride == shape.columns
     )
+    tiles = k.pinned(ceil_divide(left.rows, shape.rows))
+    if ahead is None:
+        prefetch: tuple[Operand, ...] = (0, 0, 0)
+    else:
+        # A dense panel is fetched evenly over all the tiles, so that memory is never idle and never in a burst.
+        # Rows that are far apart take the first tiles, as a fraction of their stride would miss them.
+        stride, busy = ahead.stride * ahead.buffer.dtype.itemsize, _UNROLL // _ROWS_FETCHED
+        pace = (stride * busy // tiles, tiles) if ahead.stride == shape.columns else (stride, busy)
+        prefetch = (address_of(ahead.buffer, ahead.start), *pace)
     tables = (address_of(table) for table in (left.buffer, left.row_offsets, left.run_offsets))
-    blocks = (part for block in (panel, out) for part in (address_of(block.buffer, block.start), block.stride))
-    prefetch = (address_of(panel.buffer, panel.start), 0) if ahead is None else (ahead, 1)
-    k.call(routine, *tables, left.rows, left.runs, left.steps, left.step_stride, *blocks, accumulate, *prefetch)
+    sizes = tiles, left.rows // tiles, left.rows % tiles, left.runs, left.steps, left.step_stride
+    k.call(routine, *tables, *sizes, *_address_and_stride(panel), *_address_and_stride(out), accumulate, *prefetch)
+
+
+def _address_and_stride(block: Block) -> tuple[Expr, Index]:
+    return address_of(block.buffer, block.start), block.stride
 
 
 def _matrix(k: Kernel, name: str, dtype: torch.dtype) -> Buffer:
     return k.pointer(k.parameter(name), dtype)
 
 
-def _balanced_tiles(k: Kernel, rows: Index, tallest: int) -> Iterator[tuple[Index, int]]:
-    """Yield (first row, height) under a test for each height. Short tiles are slow, so heights are even."""
-    tiles = ceil_divide(rows, tallest)
-    done = k.variable(value_of(0))
+def _each_tile(
+    k: Kernel, tiles: Index, least: Index, taller: Index, tallest: int
+) -> Iterator[tuple[Index, Index, int]]:
+    """Yield (tile, first row, height) under a test for each height.
+
+    Short tiles are slow, so rows are spread evenly: each tile has the `least`, and the first `taller` have one more.
+    """
     with k.loop(tiles) as tile:
-        first = k.size(done)
-        height = k.let(apply("quotient", rows - first + tiles - tile - 1, tiles - tile))
-        k.assign(done, done + height)
+        first = k.pinned(tile * least + k.shorter(tile, taller))
+        height = k.let(is_less(tile, taller).to(torch.int64) + least)
         for candidate in range(tallest, 0, -1):
             with k.when(height.eq(candidate)):
-                yield first, candidate
+                yield tile, first, candidate
 
 
 @functools.cache
@@ -100,34 +116,31 @@ def _multiply_routine(
     shape: TileShape, dtype: torch.dtype, panel_dtype: torch.dtype, adjacent_steps: bool, dense_panel: bool
 ) -> Kernel:
     k = Kernel()
-    buffer, row_offsets, run_offsets = (
-        _matrix(k, "left", dtype),
-        *(_matrix(k, n, torch.int64) for n in ("at", "run_at")),
+    buffer = _matrix(k, "left", dtype)
+    row_offsets, run_offsets = (_matrix(k, name, torch.int64) for name in ("row_offsets", "run_offsets"))
+    tiles, least, taller, runs, steps, stride = map(
+        k.parameter, ("tiles", "least", "taller", "runs", "steps", "stride")
     )
-    rows, runs, steps, step_stride = map(k.parameter, ("rows", "runs", "steps", "step_stride"))
-    left = Left(buffer, row_offsets, run_offsets, rows, runs, steps, 1 if adjacent_steps else step_stride)
+    left = Left(buffer, row_offsets, run_offsets, tiles * least + taller, runs, steps, 1 if adjacent_steps else stride)
     panel_buffer, panel_stride = _matrix(k, "panel", panel_dtype), k.parameter("panel_stride")
     panel = Block(panel_buffer, 0, shape.columns if dense_panel else panel_stride)
     out = Block(_matrix(k, "out", dtype), 0, k.parameter("out_stride"))
-    accumulate, ahead, prefetching = map(k.parameter, ("accumulate", "ahead", "prefetching"))
+    accumulate, ahead, pace, fetching = map(k.parameter, ("accumulate", "ahead", "pace", "fetching_tiles"))
+    cursor = k.variable(where(is_less(0, fetching), ahead, address_of(panel_buffer)))
 
-    # The next panel is fetched evenly over all the tiles, so that memory is never idle and never a burst.
-    round_bytes = _UNROLL * shape.columns * panel_dtype.itemsize
-    fetches = max(1, round_bytes // (2 * CACHE_LINE))
-    advance = k.size(apply("quotient", prefetching * (round_bytes // fetches), ceil_divide(rows, shape.rows)))
-    cursor = k.variable(value_of(ahead))
-
-    for first, height in _balanced_tiles(k, rows, shape.rows):
+    for number, first, height in _each_tile(k, tiles, least, taller, shape.rows):
         tile = _Tile(k, shape, left, panel, first, height)
+        advance = k.let(where(is_less(number, fetching), pace, 0))
         with k.loop(runs) as run:
             start = k.read(run_offsets[run])
             rounds = steps // _UNROLL if height >= shape.rows - 1 or height == 1 else 0
             if rounds != 0:
-                with k.loop(rounds) as number:
+                with k.loop(rounds) as turn:
                     for step in range(_UNROLL):
-                        tile.step(start, run, number * _UNROLL + step)
-                    for _ in range(fetches):
-                        k.call("prefetch", cursor)
+                        tile.step(start, run, turn * _UNROLL + step)
+                    for _ in range(_ROWS_FETCHED):
+                        for offset in range(0, shape.columns * panel_dtype.itemsize, CACHE_LINE):
+                            k.call("prefetch", cursor + offset)
                         k.assign(cursor, cursor + advance)
             with k.loop(steps, rounds * _UNROLL) as position:
                 tile.step(start, run, position)
@@ -164,7 +177,7 @@ class _Tile:
 def dot_rows(k: Kernel, shape: TileShape, left: Left, right: Block, columns: Index, out: Block) -> None:
     """`out = left @ right.T` where both are adjacent along the depth. With few rows this beats packing `right`."""
     routine = _dot_routine(shape, left.buffer.dtype, right.buffer.dtype)
-    blocks = (part for block in (right, out) for part in (address_of(block.buffer, block.start), block.stride))
+    blocks = *_address_and_stride(right), *_address_and_stride(out)
     k.call(routine, address_of(left.buffer), address_of(left.row_offsets), left.rows, columns, left.steps, *blocks)
 
 
@@ -175,15 +188,15 @@ def _dot_routine(shape: TileShape, dtype: torch.dtype, right_dtype: torch.dtype)
     rows, columns, depth = map(k.parameter, ("rows", "columns", "depth"))
     right, right_stride = _matrix(k, "right", right_dtype), k.parameter("right_stride")
     out, out_stride = _matrix(k, "out", dtype), k.parameter("out_stride")
-    vector_bytes = lanes * right_dtype.itemsize
+    tiles = k.pinned(ceil_divide(rows, shape.rows))
+    advance = DOT_COLUMNS * lanes * right_dtype.itemsize // tiles
 
     with k.loop(ceil_divide(columns, DOT_COLUMNS)) as group:
         # A group past the last column repeats it, and its results land in the padding of `out`.
         starts = [index_minimum(group * DOT_COLUMNS + j, columns - 1) * right_stride for j in range(DOT_COLUMNS)]
         weights = [k.pointer(address_of(right, start), right_dtype) for start in starts]
         cursor = k.variable(address_of(right, (group + 1) * DOT_COLUMNS * right_stride))
-        advance = k.size(apply("quotient", DOT_COLUMNS * vector_bytes, ceil_divide(rows, shape.rows)))
-        for first, height in _balanced_tiles(k, rows, shape.rows):
+        for _, first, height in _each_tile(k, tiles, rows // tiles, rows % tiles, shape.rows):
             inputs = [k.pointer(address_of(left, k.read(row_offsets[first + i])), dtype) for i in range(height)]
             sums = [[k.variable(constant(0, dtype), lanes) for _ in weights] for _ in inputs]
             with k.loop(depth // lanes) as vector:

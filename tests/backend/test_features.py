@@ -1,0 +1,157 @@
+"""PyTorch's own features, through the backend."""
+
+import copy
+import mmap
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import ipu_dynamo
+from ipu_dynamo.lowering.llvm import code
+from tests.oracle import assert_matches_eager, assert_same
+
+
+def test_autocast():
+    model, x = nn.Sequential(nn.Conv1d(4, 8, 3), nn.Linear(18, 24), nn.LayerNorm(24)), torch.randn(5, 4, 20)
+    with torch.autocast("cpu", torch.bfloat16), ipu_dynamo.profile() as profile:
+        outputs = torch.compile(model, backend="ipu")(x), model(x)
+    assert_same(*outputs, rtol=2e-2, atol=2e-2)
+    assert_same(*(torch.autograd.grad(y[..., 0].sum(), model[0].weight) for y in outputs), rtol=2e-2, atol=0.1)
+    assert not profile.host_ops
+
+
+def test_inference_mode():
+    model = nn.Linear(5, 3)
+    with torch.inference_mode():
+        x = torch.randn(2, 5)
+        assert_same(torch.compile(lambda x: model(x.mul_(1)), backend="ipu")(x), model(x))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_cond_and_its_gradient(sign):
+    def function(x, w):
+        return torch.cond(x.sum() > 0, lambda: (x @ w).tanh(), lambda: x * w[0])
+
+    assert_matches_eager(function, torch.rand(4, 20) * sign, torch.randn(20, 20), gradients=True)
+
+
+def test_while_loop():
+    def function(x):
+        return torch.while_loop(lambda n, x: x.abs().max() > 0.01, lambda n, x: (n + 1, x / 2), (torch.tensor(0), x))
+
+    assert_matches_eager(function, torch.randn(3, 33))
+
+
+def test_checkpointing_recomputes_the_same_dropout_mask():
+    def function(x):
+        return checkpoint(lambda x: F.dropout(x.exp(), 0.5) ** 2, x, use_reentrant=False)
+
+    x = torch.randn(1000, requires_grad=True)
+    with ipu_dynamo.profile() as profile:
+        y = torch.compile(function, backend="ipu", fullgraph=True)(x)
+        assert_same(torch.autograd.grad(y.sum(), x)[0], 2 * y.detach())
+    assert 400 < y.count_nonzero() < 600
+    assert not profile.host_ops
+
+
+def test_checkpointing_saves_fewer_tensors():
+    block, x = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8)), torch.randn(500, 8, requires_grad=True)
+    saved = []
+    compiled = torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), backend="ipu", fullgraph=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        y = compiled(x)
+    assert max(tensor.numel() for tensor in saved) == x.numel()
+    assert_same(*(torch.autograd.grad(each.sum(), x) for each in (y, block(x))))
+
+
+@torch.library.custom_op("backend_tests::halve_and_count", mutates_args=["count"])
+def halve_and_count(x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    count += 1
+    return x / 2
+
+
+halve_and_count.register_fake(lambda x, count: torch.empty_like(x))
+
+
+def test_a_custom_op_that_writes_its_argument():
+    assert_matches_eager(
+        lambda x, count: halve_and_count(x.sin(), count) + count,
+        *(torch.randn(7), torch.zeros(())),
+        calls=2,
+        host_ops=["auto_functionalized_v2"],
+    )
+
+
+def test_an_autograd_function():
+    class RoundThrough(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.round())
+        backward = staticmethod(lambda context, gradient: gradient * 3)
+
+    assert_matches_eager(lambda x: RoundThrough.apply(x * 4).sin(), torch.randn(40), gradients=True)
+
+
+def test_shapes_that_depend_on_data():
+    def function(x, w):
+        picked = x[x[:, 0] > 0]
+        return (picked @ w).relu().sum(0), picked.t() @ picked, picked * 2
+
+    compiled, w = torch.compile(function, backend="ipu", fullgraph=True), torch.randn(20, 32)
+    for x in (torch.randn(50, 20), -torch.rand(50, 20), torch.rand(50, 20)):
+        assert_same(compiled(x, w), function(x, w), rtol=1e-5, atol=1e-4)
+
+
+def test_a_tensor_past_two_billion_elements():
+    # Fresh pages cost no memory until they are written.
+    x = torch.frombuffer(mmap.mmap(-1, 2**31 + 64, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), dtype=torch.uint8)
+    x[-3] = 7
+    found = torch.compile(lambda x, i: (x.amax(), x[i], x[-40:] + 1), backend="ipu")(x, torch.tensor([2**31 + 61]))
+    assert_same(found, (x[-3], x[-3:-2], x[-40:] + 1))
+
+
+@torch.no_grad()
+def test_generation_compiles_nothing_for_each_token():
+    settings = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=99, num_hidden_layers=1, **settings)
+    ).eval()
+    ours, prompt = copy.deepcopy(model), torch.randint(3, 99, (1, 5))
+    ours.forward = torch.compile(ours.forward, backend="ipu")
+
+    def generate(model, count):
+        return model.generate(prompt, do_sample=False, max_new_tokens=count, min_new_tokens=count)
+
+    generate(ours, 4)
+    kernels = code.statistics.total()
+    with torch.compiler.set_stance("fail_on_recompile"), ipu_dynamo.profile() as profile:
+        assert torch.equal(generate(ours, 40), generate(model, 40))
+    assert (code.statistics.total(), dict(profile.host_ops)) == (kernels, {})
+
+
+DISTRIBUTED = """
+import copy, sys, torch
+rank = int(sys.argv[1])
+torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(9, 33), torch.nn.Tanh(), torch.nn.Linear(33, 2))
+whole, x = copy.deepcopy(model), torch.randn(2, 6, 9)
+torch.compile(torch.nn.parallel.DistributedDataParallel(model), backend="ipu")(x[rank]).square().mean().backward()
+whole(x).square().mean().backward()
+torch.testing.assert_close(*([weight.grad for weight in each.parameters()] for each in (model, whole)))
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_distributed_data_parallel(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    ranks = [subprocess.Popen([sys.executable, "-c", DISTRIBUTED, str(rank), tmp_path / "store"]) for rank in range(2)]
+    try:
+        assert [rank.wait(240) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
