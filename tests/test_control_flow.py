@@ -239,3 +239,18 @@ def test_recurrent_layers_become_loops(name):
     torch.testing.assert_close(run(captured, variables), step(variables))
     loops = [node for node in all_nodes(captured.graph) if node.target is higher_order.scan]
     assert len(loops) == 2 * layer.num_layers * (1 + layer.bidirectional)
+
+
+def test_a_result_that_no_gradient_reaches_cannot_poison_the_others():
+    def function(x, w):
+        def body(carried, _):
+            first, second, unused = carried
+            return [second * w, first, unused + steep()], [steep()]
+
+        def steep():
+            return (w - w.detach()).sqrt()
+
+        y = scan(body, [x, x, x], [], 3)[0][0]
+        return cond(x.sum() < 99, lambda: [y * w, steep()], lambda: [y, y])[:1]
+
+    assert_matches_eager(function, x=weights(2), w=weights(2))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from ipu_dynamo.control_flow import tracer
+from ipu_dynamo.control_flow.absent import without_absent
 from ipu_dynamo.control_flow.checks import predicate, require_alike, tensor_list
 from ipu_dynamo.control_flow.gradients import (
     Border,
@@ -57,7 +58,8 @@ def cond(pred: Tensor | bool, then: Callable[[], Any], otherwise: Callable[[], A
 
     def backward(gradients: Gradients) -> Gradients:
         given = nodes_of(own([or_zeros(gradients[position], results[position]) for position in live] + history))
-        return _emit_cond(choice, graphs, given + operands)
+        absent = [i for i, position in enumerate(live) if gradients[position] is None]
+        return _emit_cond(choice, [without_absent(g, range(len(live)), absent) for g in graphs], given + operands)
 
     return list(WithGradient.apply(forward, backward, *sources))
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from ipu_dynamo.control_flow import tracer
+from ipu_dynamo.control_flow.absent import without_absent
 from ipu_dynamo.control_flow.gradients import (
     Border,
     Gradients,
@@ -106,7 +107,10 @@ class _BackwardScan:
         initial += [or_zeros(None, source) for source in self.sources]
         seeds = [or_zeros(gradients[i], outputs[i]).expand(scan.length, *outputs[i].shape) for i in self.live_ys]
         xs = [x.flip(0) for x in seeds + self.reread + self.history]
-        results = iter(_emit_scan(self.graph, nodes_of(own(initial)), nodes_of(xs), self.operands))
+        given = [gradients[i] for i in self.live_carried] + self.sources + [gradients[i] for i in self.live_ys]
+        absent = [position for position, gradient in enumerate(given) if gradient is None]
+        graph = without_absent(self.graph, range(len(given)), absent, len(self.live_carried))
+        results = iter(_emit_scan(graph, nodes_of(own(initial)), nodes_of(xs), self.operands))
 
         found = {i: next(results) for i in self.live_carried}
         totals = [next(results) for _ in self.sources]

@@ -15,6 +15,7 @@ from popxl import ops
 from popxl_addons import array_munging
 from popxl_addons.layers import Conv2D, Embedding, GroupNorm, LayerNorm, Linear
 from popxl_addons.ops.cross_entropy_sharded_loss import cross_entropy_sharded_loss
+from popxl_addons.ops.rotary_pos_embed import rotary_pos_embed, trig_table_constants
 from popxl_addons.optimizers.adam import AdamOptimizerStep
 from popxl_addons.testing_utils import TensorInput, run_module
 from tests.popxl.programs import assert_close, build, gradients, randn, run
@@ -295,3 +296,43 @@ def test_checkpoints_resume_and_a_bad_one_changes_nothing(tmp_path):
     with pytest.raises(ValueError, match="format 2"):
         second.load_checkpoint(tmp_path)
     assert np.array_equal(second.get_named_tensors_data().a, first.get_named_tensors_data().a)
+
+
+def test_serialised_dropout_draws_anew_each_step_and_its_recomputation_draws_the_same():
+    class Dropout(addons.Module):
+        def build(self, x, seed):
+            return ops.dropout(x, seed, 0.5)
+
+    ir = popxl.Ir()
+    ir.num_host_transfers = 2
+    with ir.main_graph:
+        ones, more_ones = (popxl.h2d_stream((64,), popxl.float16) for _ in range(2))
+        values, slopes = (popxl.d2h_stream((64,), popxl.float16) for _ in range(2))
+        _, seed = addons.seed_variable(3)
+        _, forward = Dropout().create_graph(ones.spec, seed)
+        x, seed_input = forward.graph.inputs
+        backward = addons.recompute_graph(addons.autodiff(forward, grads_required=[x]))
+        loads = {x: ones, backward.graph.inputs[0]: more_ones}
+        stores = {forward.graph.outputs[0]: values, backward.graph.outputs[0]: slopes}
+        there, back = addons.batch_serialise_fwd_and_grad(
+            forward, backward, forward.args, 2, loads, stores, {}, seed_input
+        )
+        there.graph.call(0, seed)
+        back.graph.call(0)
+    with popxl.Session(ir) as session:
+        outputs = session.run(dict.fromkeys([ones, more_ones], np.ones((2, 64), np.float16)))
+    assert np.array_equal(outputs[values], outputs[slopes])
+    assert not np.array_equal(*outputs[values])
+
+
+def test_rotary_embeddings_turn_neighbouring_pairs():
+    x = randn(1, 3, 2, 6)
+    (turned,) = run(lambda x: rotary_pos_embed(x, *trig_table_constants(3, 4), 4), x)
+    pairs = (x[..., 0:4:2] + 1j * x[..., 1:4:2]) * np.exp(1j * np.arange(3)[:, None, None] * [1, 0.01])
+    assert_close([turned[..., 0:4:2], turned[..., 1:4:2], turned[..., 4:]], [pairs.real, pairs.imag, x[..., 4:]])
+
+
+def test_host_arrays_for_tensor_parallel_replicas():
+    x = np.arange(8).reshape(2, 4)
+    assert np.array_equal(array_munging.unshard2D(array_munging.shard2D(x, 2, 2, 0, 1), 2, 2, 0, 1), x)
+    assert array_munging.tensor_parallel_input(np.arange(4), 2, 4).tolist() == [[0, 0, 1, 1], [2, 2, 3, 3]]

@@ -203,3 +203,50 @@ def test_mistakes_are_refused_where_they_are_made(mistake):
         graph = graph_of(ops.exp, x)
         with pytest.raises(ValueError):
             mistake(x, graph)
+
+
+def test_a_branch_in_a_loop_loads_only_when_it_is_taken():
+    ir = popxl.Ir(2)
+    ir.num_host_transfers = 4
+    with ir.main_graph:
+        flags, values = popxl.h2d_stream((), popxl.bool), popxl.h2d_stream((), popxl.int32)
+        digits = popxl.variable([0, 0], retrieval_mode="all_replicas")
+
+        def append(number: popxl.TensorByRef):
+            ops.var_updates.copy_var_update_(number, number * 10 + ops.host_load(values))
+
+        def step(number: popxl.TensorByRef):
+            ops.conditional(ops.host_load(flags), graph_of(append, number), graph_of(lambda: None), [number])
+
+        second = ops.slice_(digits, 1, 2)
+        ops.repeat(graph_of(step, second), 4, second)
+    with popxl.Session(ir) as session:
+        taken = np.array([[1, 0], [0, 0], [1, 1], [1, 0]], bool)
+        session.run({flags: taken, values: [[1, 5], [2, 6], [3, 7], [4, 8]]})
+    assert session.get_tensor_data(digits).tolist() == [[0, 123], [0, 5]]
+
+
+def test_a_gradient_graph_can_be_differentiated():
+    def slope(x):
+        return gradients(lambda x: ops.sin(x) * x, x)
+
+    x = randn(3)
+    assert_close(run(lambda x: gradients(slope, x), x), [2 * np.cos(x) - x * np.sin(x)])
+
+
+def test_all_gradient_graphs_on_request():
+    def program(x):
+        inner = graph_of(ops.sin, x)
+        outer = graph_of(lambda x: ops.call(inner, x * 2), x)
+        site = ops.call_with_info(outer, x)
+        infos = autodiff(outer, return_all_grad_graphs=True)
+        assert set(infos) == {inner, outer}
+        return ops.call(infos[outer].graph, x, inputs_dict=infos[outer].inputs_dict(site))
+
+    x = randn(3)
+    assert_close(run(program, x), [x * 2 * np.cos(2 * x)])
+
+
+def test_an_empty_program_runs():
+    with popxl.Session(popxl.Ir()) as session:
+        assert session.run() == {}

@@ -216,3 +216,47 @@ def test_printing_shows_values_and_gradients(capfd):
 def test_mistakes_are_refused_where_they_are_made(mistake, error):
     with popxl.Ir().main_graph, pytest.raises(error):
         mistake(popxl.constant(randn(2, 3)))
+
+
+def test_less_common_operations():
+    x = torch.randn(3, 4)
+
+    def program(x):
+        row, at = x[0], popxl.constant([[2, 0, 1, 1]])
+        return [
+            *ops.median(x, 0),
+            ops.prod(x, 1),
+            ops.cumsum(x, 1),
+            ops.where(ops.greater(x, 0) & ~ops.isnan(x), x, 7),
+            ops.scatter(x, at, x[1:2]),
+            ops.batch_norm_inference(x, row, x[1], x[2], row * row),
+            ops.increment_mod(popxl.constant([1, 2], popxl.uint32), 1, 3),
+            *ops.collectives.all_reduce([row, x[1]], ipus=[0, 1]),
+            ops.var_updates.adam_var_update(x[1], row, ops.lamb_square(x[1]), ops.lamb_square(row), 0.1),
+        ]
+
+    expected = [
+        *x.median(0),
+        x.prod(1),
+        x.cumsum(1),
+        x.where(x > 0, 7),
+        x.scatter(0, torch.tensor([[2, 0, 1, 1]]), x[1:2]),
+    ]
+    expected += [F.batch_norm(x, x[2], x[0] ** 2, x[0], x[1]), [2, 0], x[0] + x[1], x[0] + x[1]]
+    expected += [x[1] - 0.1 * x[1].norm() / x[0].norm() * x[0]]
+    assert_close(run(program, x.numpy(), host_ops=True), expected)
+
+
+@pytest.mark.parametrize("name", ["bool", "int8", "uint8", "uint16", "uint64", "float16", "float64"])
+def test_every_type_passes_through_streams_variables_and_buffers(name):
+    data = np.array([-1, 0, 3]).astype(name)
+
+    def program(x):
+        buffer = popxl.remote_buffer(x.shape, x.dtype)
+        ops.remote_store(buffer, 0, x)
+        loaded = ops.remote_load_(buffer, 0, ops.init(x.shape, x.dtype))
+        return ops.concat([loaded, popxl.variable(data, x.dtype), popxl.constant(data[:1], x.dtype)])
+
+    (result,) = run(program, data)
+    assert result.dtype == data.dtype
+    assert result.tolist() == [*data.tolist(), *data.tolist(), data[0].item()]
