@@ -1,13 +1,13 @@
 """Check a call's arguments against those that a program was compiled for, and hand over their tensors."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from poptorch._arguments import Call, Signature, plain_keywords
 from poptorch._errors import Error, user_line
 from poptorch._logging import warn_once
+from poptorch._torch_internals import lookalike_test
 from poptorch._traced import Spec, Traced
 from poptorch._trees import Mismatch
 
@@ -19,23 +19,9 @@ class ArgumentsChanged(Error):
 class Binding:
     def __init__(self, traced: Traced, signature: Signature) -> None:
         self._traced, self._signature = traced, signature
-        self._specs = [(spec.shape, spec.dtype) for spec in traced.inputs.values()]
-        # The spelling of the last call that passed nothing but tensors. Calls spelt alike need no binding.
-        self._positional_count = -1
-        self._keywords: tuple[str, ...] = ()
-
-    def ready_tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Tensor] | None:
-        """The arguments themselves, in the common case that the device can read them just as they are."""
-        if len(args) != self._positional_count or len(kwargs) != len(self._keywords):
-            return None
-        if kwargs:
-            args = (*args, *map(kwargs.get, self._keywords))
-        for tensor, (shape, dtype) in zip(args, self._specs):
-            if type(tensor) is not Tensor or tensor.dtype is not dtype or tensor.shape != shape:
-                return None
-            if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg():
-                return None
-        return args
+        # The last call that passed nothing but tensors which the device can read as they are: how many it gave by
+        # position, its keywords, and a test for tensors like those. Calls that match it need no further look.
+        self.shortcut: tuple[int, tuple[str, ...], Callable[..., bool]] = (-1, (), bool)
 
     def tensors(self, call: Call) -> list[Tensor]:
         """The call's tensors in the program's order, or `ArgumentsChanged`."""
@@ -50,13 +36,10 @@ class Binding:
                 f"The arguments differ from those that the model was compiled for: {mismatch}.\n  {user_line()}\n"
                 "Keep them alike, call destroy() before changing them, or set Options.recompileOnNewShapes(True)."
             ) from None
-        keywords = plain_keywords(call, list(self._traced.inputs))
-        if keywords is not None and not any(tensor.is_complex() for tensor in found):  # Those may be lazy conjugates.
-            self._positional_count, self._keywords = len(call.args), keywords
         return found
 
-    def readable(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Contiguous host tensors with the same values."""
+    def readable(self, tensors: Sequence[Tensor], call: Call) -> list[Tensor]:
+        """Contiguous host tensors with the values of the call's."""
         for tensor, path in zip(tensors, self._traced.inputs):
             if not tensor.is_cpu:
                 raise Error(f"{path} is on the device {tensor.device}. An executor takes its arguments from the CPU.")
@@ -64,4 +47,10 @@ class Binding:
                 warn_once(f"{path} requires a gradient, and gets none: an executor detaches its arguments.")
             if not tensor.is_contiguous():
                 warn_once(f"{path} is not contiguous, so it is copied on every call.")
-        return [tensor.resolve_conj().resolve_neg().contiguous() for tensor in tensors]
+        inputs = [tensor.resolve_conj().resolve_neg().contiguous() for tensor in tensors]
+        keywords = plain_keywords(call, list(self._traced.inputs))
+        if keywords is not None and all(
+            tensor is given and type(given) is Tensor for tensor, given in zip(inputs, tensors)
+        ):
+            self.shortcut = len(call.args), keywords, lookalike_test(inputs)
+        return inputs

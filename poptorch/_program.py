@@ -16,7 +16,9 @@ from poptorch._errors import as_poptorch_error, located
 from poptorch._estimates import estimate_options
 from poptorch._recipe import Recipe
 from poptorch._schedule import build_schedule
+from poptorch._torch_internals import allocate
 from poptorch._traced import Spec, Traced
+from poptorch._trees import Leaf
 from poptorch.options import Options
 
 
@@ -40,15 +42,12 @@ class Program:
         self.anchored: dict[str, Tensor] = {}
         self.has_run = False
         self._binding = Binding(traced, signature)
-        # `empty_like` is torch's quickest way to allocate. These are never written, so they take up no pages.
-        self._templates = [
-            torch.empty(spec.shape, dtype=spec.dtype, device="cpu") for spec in schedule.results.values()
-        ]
+        self._layouts = [(spec.shape, spec.meta().stride(), spec.dtype) for spec in schedule.results.values()]
         tensor_names = [*map(names.input, range(len(traced.inputs))), *schedule.results]
         order = [tensor_names.index(stream.name) for stream in self.executable.streams]
         self._order = None if order == list(range(len(tensor_names))) else order
-        self._allocate = torch.zeros_like if schedule.synthetic else torch.empty_like
-        self._has_extras = bool(schedule.anchors or schedule.changed_inputs)
+        self._returns_one_tensor = isinstance(traced.results, Leaf)
+        self._has_extras = bool(schedule.anchors or schedule.changed_inputs or schedule.synthetic)
 
     def accepts(self, call: Call) -> bool:
         try:
@@ -58,14 +57,22 @@ class Program:
         return True
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        given = inputs = self._binding.ready_tensors(args, kwargs)
-        if given is None or inputs is None:
+        """One call. For a small model its Python costs more than the device's work, so it makes few calls itself."""
+        count, keywords, look_alike = self._binding.shortcut
+        given = inputs = (*args, *map(kwargs.get, keywords)) if kwargs else args
+        if len(args) != count or len(kwargs) != len(keywords) or not look_alike(*inputs):
             given = self._binding.tensors(Call(args, kwargs))
-            inputs = self._binding.readable(given)
+            inputs = self._binding.readable(given, Call(args, kwargs))
         if self._has_extras:
             self._refuse_aliases(given)
-        results = list(map(self._allocate, self._templates))
-        addresses = list(map(Tensor.data_ptr, (*inputs, *results)))
+        addresses, results = [], []
+        for tensor in inputs:
+            addresses.append(tensor.data_ptr())
+        for layout in self._layouts:
+            result = allocate(*layout)
+            result.__dict__ = _RESULT_ATTRIBUTES.copy()
+            results.append(result)
+            addresses.append(result.data_ptr())
         try:
             self.executable.run_at(addresses if self._order is None else [addresses[i] for i in self._order])
         except DeviceError as error:
@@ -73,9 +80,7 @@ class Program:
         self.has_run = True
         if self._has_extras:
             self._deliver_extras(given, results)
-        for result in results:
-            result.__dict__.update(_RESULT_ATTRIBUTES)
-        return self.traced.results.build(iter(results))
+        return results[0] if self._returns_one_tensor else self.traced.results.build(iter(results))
 
     def _refuse_aliases(self, given: Sequence[Tensor]) -> None:
         for index in self.schedule.changed_inputs:
@@ -88,6 +93,8 @@ class Program:
                 )
 
     def _deliver_extras(self, given: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        for result in results if self.schedule.synthetic else ():
+            result.zero_()  # Nothing was sent, and whatever the memory held before is not the model's to show.
         extras = iter(results[len(self.traced.constant_outputs) :])
         self.anchored = {name: next(extras) for name in self.schedule.anchors}
         for index in self.schedule.changed_inputs:

@@ -1,6 +1,6 @@
 """The private PyTorch names that this package relies on, gathered so that an upgrade has one place to look."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +15,16 @@ from torch.fx.experimental import proxy_tensor
 from ipu_dynamo.torch_internals import FakeTensor, FunctionalTensor, latest_value
 
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
+
+
+# Takes a shape, strides and a dtype. It skips the dispatcher, which halves the cost of a small allocation.
+allocate: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+
+def lookalike_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A native test that its arguments have the class, dtype, device, shape, strides and flags of `tensors`."""
+    sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def is_traced(value: Any) -> bool:

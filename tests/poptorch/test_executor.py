@@ -146,6 +146,13 @@ def test_changed_arguments_are_refused_and_the_executor_still_works(changed, mes
     assert_close(executor(x), model(x))
 
 
+def test_tensors_of_the_right_shape_in_another_layout_are_not_read_as_they_lie():
+    executor, x = poptorch.inferenceModel(lambda a, b: a - 2 * b), torch.randn(2, 2)
+    negated = torch.complex(x, x)[:1, :1].conj().imag
+    for a, b in [(x, -x), (x, x), (x.T, x), (x, -x), (x[:1].expand(2, 2), x), (nn.Parameter(x), negated.expand(2, 2))]:
+        assert_close(executor(a, b), a - 2 * b)
+
+
 def test_recompiling_on_new_shapes_keeps_one_trajectory_and_reuses_programs():
     model = Regression()
     twin, forwards = copy.deepcopy(model), []
