@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import onnx
 
 from popart.importer.element_types import SUPPORTED
+from popart.importer.functions import has_definition
 from popart.importer.rules import RULES
 
 
@@ -36,7 +37,7 @@ def getSupportedOperations(includeInternal: bool = False) -> list[OperatorIdenti
     """
     found = [OperatorIdentifier(domain, op_type, 1) for domain, op_type in RULES if domain]
     for schema in onnx.defs.get_all_schemas_with_history():
-        expands = not schema.domain and (schema.has_function or schema.has_context_dependent_function)
+        expands = not schema.domain and has_definition(schema)
         if (schema.domain, schema.name) in RULES or (includeInternal and expands):
             found.append(OperatorIdentifier("ai.onnx", schema.name, schema.since_version))
     return sorted(found)

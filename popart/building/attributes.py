@@ -67,7 +67,7 @@ def make_attribute(name: str, value: Any, kind: Any, may_be_empty: bool = False)
         expected = AttributeProto.AttributeType.Name(int(kind))
         raise popart_exception(f"The attribute {name} is of the type {expected}, and cannot be {value!r}.") from None
     if isinstance(coerced, list) and not coerced:
-        return [AttributeProto(name=name, type=int(kind))] if may_be_empty else []
+        return [AttributeProto(name=name, type=AttributeProto.AttributeType.Name(int(kind)))] if may_be_empty else []
     return [onnx.helper.make_attribute(name, coerced)]
 
 

@@ -87,8 +87,8 @@ class Builder(Hints):
     ) -> str:
         """Add a weight, with a copy of `initVal`. It belongs to the main graph, even if a subgraph adds it."""
         if isinstance(variableSettings, str):
-            variableSettings, debugContext = None, variableSettings
-        if variableSettings not in (None, VariableSettings()):
+            debugContext = variableSettings
+        elif variableSettings not in (None, VariableSettings()):
             raise popart_exception("Weights that differ between replicas are not supported here. PopXL has them.")
         main, array = self._draft, np.asarray(initVal)
         while main.parent is not None:

@@ -75,7 +75,7 @@ class Operator:
             for each in self.attributes:
                 if (value := given.get(each.parameter or each.name)) is not None:
                     attributes += make_attribute(each.name, each.convert(value), each.kind, each.may_be_empty)
-            count = given.get("num_outputs", self.outputs)
+            count = given["num_outputs"] if self.outputs is None else self.outputs
             outputs = draft.add_node(
                 self.op_type, inputs, count, attributes, given.get("debugContext", ""), self.domain
             )
@@ -109,8 +109,8 @@ class OnnxOpset(Opset):
 
     def constant(self, value: Any, is_value_sparse: bool | str = False, debugContext: str = "") -> str:
         if isinstance(is_value_sparse, str):  # Before opset 11, the name comes second.
-            is_value_sparse, debugContext = False, is_value_sparse
-        if is_value_sparse:
+            debugContext = is_value_sparse
+        elif is_value_sparse:
             raise popart_exception("Sparse constants are not supported.")
         attributes = make_attribute("value", value, onnx.AttributeProto.TENSOR)
         return self._draft.add_node("Constant", [], 1, attributes, debugContext)[0]
@@ -123,7 +123,7 @@ def _standard_operators(version: int) -> dict[str, Operator]:
     return {_KEYWORDS.get(schema.name, schema.name.lower()): _describe(schema) for schema in schemas}
 
 
-def _describe(schema: onnx.defs.OpSchema) -> Operator:
+def _describe(schema: Any) -> Operator:
     """Required attributes come first, then the optional ones, each in alphabetical order."""
     attributes = []
     for name, formal in sorted(schema.attributes.items(), key=lambda item: (not item[1].required, item[0])):
@@ -131,7 +131,7 @@ def _describe(schema: onnx.defs.OpSchema) -> Operator:
         default = REQUIRED if formal.required else default
         may_be_empty = formal.required or schema.name.startswith("Reduce")
         attributes.append(
-            Attribute(name, int(formal.type), default, by_keyword=name == "auto_pad", may_be_empty=may_be_empty)
+            Attribute(name, formal.type.value, default, by_keyword=name == "auto_pad", may_be_empty=may_be_empty)
         )
     outputs = schema.min_output if schema.min_output == schema.max_output else None
     return Operator(schema.name, attributes, outputs, range(schema.min_input, schema.max_input + 1))

@@ -1,6 +1,7 @@
 """Operators that are defined by a graph: a model's own functions, and those of the standard that have no rule."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx
 
@@ -18,6 +19,11 @@ def is_function(node: Node, functions: Functions) -> bool:
     schema = node.schema
     if schema is None:
         return (node.domain, node.op_type) in functions
+    return has_definition(schema)
+
+
+def has_definition(schema: Any) -> bool:
+    """Whether ONNX defines the operator by a graph. Its type stubs lack these members of a schema."""
     return schema.has_function or schema.has_context_dependent_function
 
 
@@ -36,7 +42,7 @@ def expand(node: Node, functions: Functions, input_types: Sequence[onnx.TypeProt
     return Graph(tuple(function.input), tuple(function.output), nodes, {})
 
 
-def _standard_function(node: Node, schema: onnx.defs.OpSchema, types: Sequence[onnx.TypeProto]) -> onnx.FunctionProto:
+def _standard_function(node: Node, schema: Any, types: Sequence[onnx.TypeProto]) -> onnx.FunctionProto:
     if schema.has_function:
         return schema.function_body
     body = schema.get_context_dependent_function(

@@ -35,7 +35,7 @@ def recognise(call: Call) -> Tensor | None:
 
 def _operands(value: Value | None, op_type: str) -> list[Any]:
     """The inputs of the node that made `value`, if it is an `op_type`."""
-    call = value and value.call
+    call = value.call if value else None
     if call is None or call.node.op_type != op_type or "broadcast" in call.node.attributes:
         return []
     return list(call.inputs)
@@ -187,8 +187,12 @@ def _unmasked(value: Value, depth: int = _MOST_MASKS) -> Iterator[tuple[Value, l
     for rest, fill in _either_way(choices):
         if (fill.number() or 0) <= _ABSORBING:
             for scores, masks in _unmasked(rest, depth - 1):
-                levels = [fill.tensor if each is fill else 0.0 for each in choices]
-                yield scores, [*masks, partial(torch.where, condition.tensor, *levels)]
+                levels: list[Any] = [fill.tensor if each is fill else 0.0 for each in choices]
+                yield scores, [*masks, partial(_select, condition.tensor, *levels)]
+
+
+def _select(condition: Tensor, if_true: Any, if_false: Any) -> Tensor:
+    return torch.where(condition, if_true, if_false)
 
 
 def _attention(call: Call) -> Tensor | None:

@@ -8,6 +8,7 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import onnx
 import torch
 from torch import Tensor
 
-from ipu_dynamo.compiler import annotate
+from ipu_dynamo.compiler import annotate, user_frame
 from ipu_dynamo.torch_internals import outside_capture
 from ipu_dynamo.training import round_stochastically
 from popart.enums import DataType
@@ -60,12 +61,16 @@ class Scope:
         self.values[name] = value
 
     def run(self, nodes: Sequence[Node]) -> None:
+        frame = user_frame()
         for node in nodes:
             inputs: list[Value | None] = []
             try:
                 inputs = [self[name] if name else None for name in node.inputs]
-                with annotate(module=node.name, **self.context.notes.get(node, {})):
-                    outputs = _evaluate(Call(node, inputs, self.context, self._run_subgraph, self.__getitem__))
+                # A check that fails on the device names the node, beside the line that made the session.
+                source = frame and (*frame[:2], str(node))
+                with annotate(module=node.name, source=source, **self.context.notes.get(node, {})):
+                    fold = partial(_fold, context=self.context)
+                    outputs = _evaluate(Call(node, inputs, self.context, self._run_subgraph, self.__getitem__, fold))
                 if any(node.outputs[len(outputs) :]):
                     raise popart_exception(f"it has {len(node.outputs)} outputs, and only {len(outputs)} are defined.")
             except (popart_exception, *_RULE_ERRORS) as error:
@@ -144,7 +149,7 @@ def _fold(value: Value, context: Context) -> Value | None:
     if value.weight is not None:
         context.baked.add(value.weight)
         return constant(context.weights[value.weight])
-    rule = value.call and find_rule(value.call.node)
+    rule = find_rule(value.call.node) if value.call else None
     if value.call is None or rule is None or not rule.foldable:
         return None
     inputs = []

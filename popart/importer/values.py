@@ -102,6 +102,8 @@ class Call:
     # Evaluates a subgraph, which sees the tensors around the node.
     run: Callable[[Graph, Sequence[Value]], list[Value]]
     find: Callable[[str], Value]
+    # Gives a value as a constant, if it follows from constants and initializers.
+    fold: Callable[[Value], Value | None]
 
     @property
     def version(self) -> int:

@@ -108,7 +108,7 @@ class MicroBatch:
         return scope.values
 
     def _backward(self, values: Mapping[str, Value], update: Update, variables: Tensors) -> Tensors:
-        if self.loss not in values:
+        if self.loss is None or self.loss not in values:
             raise popart_exception(f"The loss {self.loss!r} is not a tensor of the model.")
         loss = values[self.loss].tensor
         if loss.numel() != 1:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -60,7 +61,9 @@ def input_info(value: onnx.ValueInfoProto, shapes: InputShapeInfo) -> TensorInfo
     if not value.type.HasField("tensor_type"):
         raise popart_exception(f"The input {value.name!r} is not a plain tensor.")
     declared = value.type.tensor_type
-    sizes = [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?" for dim in declared.shape.dim]
+    sizes: list[Any] = [
+        dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?" for dim in declared.shape.dim
+    ]
     fixed = [isinstance(size, int) and size >= 0 for size in sizes]
     element_type = from_onnx(declared.elem_type)
     if shapes.has(value.name):

@@ -114,3 +114,13 @@ def test_attention_with_a_filled_mask(fill, fused):
     session = ready(builder, [y])
     assert_close(run(session, inputs)[y], (q @ k).masked_fill(hidden, float(fill)).softmax(-1) @ v)
     assert any("scaled_dot_product" in op for op in captured_ops(session)) == fused
+
+
+def test_a_learnt_attention_bias_has_its_gradient():
+    builder, (x, bias) = popart.Builder(opsets={"ai.onnx": 13}), torch.randn(2, 1, 2, 4, 4)
+    ops = builder.aiOnnx
+    builder.addInputTensor("FLOAT", x.shape, "x")
+    scores = ops.add([ops.matmul(["x", "x"]), builder.addInitializedInputTensor(bias.numpy(), "bias")])
+    loss = builder.aiGraphcore.l1loss([ops.matmul([ops.softmax([scores]), "x"])], 32.0)
+    expected = torch.autograd.grad(((x @ x + bias.requires_grad_()).softmax(-1) @ x).abs().sum(), bias)[0]
+    assert_close(run(ready(builder, [GRADIENT + "bias"], loss), {"x": x})[GRADIENT + "bias"], expected)

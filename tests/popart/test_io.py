@@ -44,7 +44,7 @@ def test_buffers_are_kept_by_reference_and_int64_narrows(lookup):
         ({"at": POSITIONS}, {}, "anchor 'Gather:0'"),
         ({"at": POSITIONS}, {"Gather:0": np.zeros(12)}, "float64"),
         ({"at": POSITIONS}, {"Gather:0": READ_ONLY}, "read-only"),
-        ({"at": POSITIONS + 5}, None, "Gather|index|range"),
+        ({"at": POSITIONS + 5}, None, "(?s)out of range.*Gather node 'Gather:0'"),
     ],
 )
 def test_a_bad_buffer_is_named_and_the_session_survives(lookup, inputs, outputs, message):

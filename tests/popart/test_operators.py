@@ -91,7 +91,7 @@ def doubling_loop(trips, stop_at=None, scanned=False):
         proceed = body.aiOnnx.less([doubled, constant(np.float32(stop_at))])
     for output in [proceed, doubled] + [doubled] * scanned:
         body.addOutputTensor(output)
-    limit = constant(np.int64(trips)) if trips else ""
+    limit = builder.addInitializedInputTensor(np.int64(trips)) if trips else ""
     return builder, builder.aiOnnx.loop([limit, constant(np.array(True)), x], 1 + scanned, body)
 
 

@@ -60,6 +60,7 @@ def loop(
 ) -> list[Value]:
     """Scanned outputs have one row for each possible trip. Those of trips not made are zero."""
     run, true = _Body(call, body, initial), constant(np.array(True))
+    limit = limit and (call.fold(limit) or limit)
     trips = None if limit is None else limit.number()
     bounded = trips is not None and trips < _UNLIMITED
     count = len(initial)

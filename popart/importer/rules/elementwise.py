@@ -94,14 +94,11 @@ def _aligned(a: Tensor, b: Tensor, broadcast: int, axis: int | None) -> Tensor:
     return b.reshape(*b.shape, *[1] * (a.dim() - axis % a.dim() - b.dim()))
 
 
-for _domain, _table, _adapt in (
-    ("", _UNARY, _unary),
-    ("", _BINARY, _binary),
-    (GRAPHCORE, _GRAPHCORE_UNARY, _unary),
-    (GRAPHCORE, _GRAPHCORE_BINARY, _binary),
-):
-    for _op_type, _function in _table.items():
-        rule(_op_type, domain=_domain, rounds=True)(_adapt(_function))  # type: ignore[operator]
+for _domain, _unaries, _binaries in (("", _UNARY, _BINARY), (GRAPHCORE, _GRAPHCORE_UNARY, _GRAPHCORE_BINARY)):
+    for _op_type in _unaries:
+        rule(_op_type, domain=_domain, rounds=True)(_unary(_unaries[_op_type]))
+    for _op_type in _binaries:
+        rule(_op_type, domain=_domain, rounds=True)(_binary(_binaries[_op_type]))
 
 
 @rule("Sum", rounds=True)
