@@ -1,13 +1,20 @@
 """Trace a function or a module, and whatever tensors it reaches for, into a plan."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
+from traceback import extract_tb
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
+import ipu_dynamo
 from ipu_dynamo import training
 from ipu_dynamo.compiler import capture
+from ipu_dynamo.errors import CompileError
 from ipu_dynamo.estimation.naming import naming_modules
 from ipu_dynamo.estimation.optimizers import OPTIMIZERS, gradients_of, refusing_optimizers, with_update
 from ipu_dynamo.estimation.surroundings import StandIns, Surroundings
@@ -63,8 +70,20 @@ def _trace(
         sent = {f"result {position}": result for position, result in enumerate(results)}
         return sent | {f"{name}.grad": gradient for name, gradient in gradients.items()}
 
-    compute = capture(call, variables)
+    try:
+        compute = capture(call, variables)
+    except (DataDependentOutputException, DynamicOutputShapeException) as error:
+        raise CompileError(
+            f"{error.func} makes a shape or a Python value depend on a tensor's data, and an IPU program is fixed "
+            f"before it runs.\n  {_users_line(error)}\nKeep the shape and mask instead, with torch.where."
+        ) from error
     return with_update(compute, variables, rule) if rule else (compute, variables)
+
+
+def _users_line(error: Exception) -> str:
+    libraries = tuple(str(Path(package.__file__ or "").parent) + os.sep for package in (torch, ipu_dynamo))
+    frames = [frame for frame in extract_tb(error.__traceback__) if not frame.filename.startswith((*libraries, "<"))]
+    return "".join(f"{frame.filename}:{frame.lineno}, in {frame.name}: {frame.line}" for frame in frames[-1:])
 
 
 def _plan(compute: Compute, variables: Mapping[str, Tensor], streamed: Sequence[str]) -> Plan:

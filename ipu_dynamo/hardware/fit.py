@@ -15,7 +15,7 @@ from ipu_dynamo.hardware.operators import is_view, itemsize, size_of, tensors_in
 from ipu_dynamo.hardware.settings import Settings, checked_settings
 from ipu_dynamo.hardware.units import bytes_text
 from ipu_dynamo.passes.provenance import user_frame
-from ipu_dynamo.plan import Compute, Plan, Receive, walk
+from ipu_dynamo.plan import Compute, Plan, Receive, State, Stream, walk
 
 STRICT_VARIABLE = "IPU_DYNAMO_STRICT_MEMORY"
 _SMALLEST_SCRATCH = 32 * 1024  # what a step may take on a tile however low the memory proportion is set
@@ -93,7 +93,8 @@ def _explanation(estimate: Estimate) -> str:
 def surely_fits(plan: Plan, settings: Settings) -> bool:
     """A bound that needs no planning: every tensor live at once, twice over, with the most scratch that is allowed."""
     nodes = [node for step in walk(plan.steps) if isinstance(step, Compute) for node in _nodes(step.graph)]
-    declared = [*plan.state.values(), *(step.stream for step in walk(plan.steps) if isinstance(step, Receive))]
+    declared: list[State | Stream] = [*plan.state.values()]
+    declared += [step.stream for step in walk(plan.steps) if isinstance(step, Receive)]
     size = sum(Size(variable.shape).numel() * itemsize(variable.dtype) for variable in declared)
     proportions = {settings.proportion, *settings.proportion_by_ipu.values()}
     places, distinct = set(), set()

@@ -14,26 +14,26 @@ class Constants:
     """The fitted part of the model. `scripts/calibrate.py` prints these values."""
 
     # Starting one compute step: the supervisor's and the workers' calls.
-    step_cycles: float = 615
+    step_cycles: float = 617
     # Loading one block of weights into the matrix unit.
-    weight_block_cycles: float = 220
+    weight_block_cycles: float = 219
     # Receiving a byte over the exchange. The wire alone takes 0.25.
-    exchange_cycles_per_byte: float = 0.326
+    exchange_cycles_per_byte: float = 0.325
     # Summing a byte of partial results.
-    reduce_cycles_per_byte: float = 0.161
+    reduce_cycles_per_byte: float = 0.159
     # Transposing a byte of an operand that was laid out for another use.
-    rearrange_cycles_per_byte: float = 0.276
+    rearrange_cycles_per_byte: float = 0.332
     # Setting up one position of a pooling or depthwise window, and applying it to one vector.
-    window_setup_cycles: float = 472
-    window_cycles_per_vector: float = 1.12
+    window_setup_cycles: float = 473
+    window_cycles_per_vector: float = 1.08
     # Finding and moving one 32-bit word of a gather or scatter.
-    lookup_cycles_per_word: float = 32.3
+    lookup_cycles_per_word: float = 52.6
     # The space that a matmul's or a window's temporaries take, for each byte that they hold.
     matmul_padding: float = 1.02
-    window_padding: float = 1.99
+    window_padding: float = 1.98
     # On each tile that it uses: the vertex state of a distinct step, and the code of a large matmul or window.
-    vertex_bytes: float = 98
-    code_bytes: float = 1530
+    vertex_bytes: float = 98.7
+    code_bytes: float = 1540
 
     def code_for(self, received_bytes: float) -> float:
         """A step's own code is mostly its exchange schedule, so a step that receives little has little."""

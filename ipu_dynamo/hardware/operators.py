@@ -17,10 +17,11 @@ _ELEMENTWISE = names(
     """_to_copy copy fill full full_like zeros zeros_like ones ones_like empty empty_like empty_strided empty_permuted
     new_zeros new_ones new_full new_empty scalar_tensor arange replica_index convert_element_type tril triu
     gelu gelu_backward threshold_backward hardswish hardswish_backward hardtanh_backward leaky_relu_backward
-    elu_backward floor_divide _assert_async _local_scalar_dense"""
+    elu_backward floor_divide zero new_empty_strided _assert_async _local_scalar_dense"""
 )
 RANDOM = names(
-    "rand rand_like randn randn_like randint randint_like bernoulli uniform normal seeded_uniform native_dropout"
+    """rand rand_like randn randn_like randint randint_like bernoulli uniform normal normal_functional
+    seeded_uniform native_dropout"""
 )
 REDUCTIONS = names(
     """sum nansum mean prod amax amin aminmax max min argmax argmin any all var std var_mean std_mean logsumexp

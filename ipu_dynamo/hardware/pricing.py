@@ -1,6 +1,6 @@
 """Cost a placed schedule: every operation, the whole run, and each chip's memory."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ def price(items: Sequence[Item], settings: Settings) -> Priced:
             code[operation.ipu, work, machine] = cost.tiles * (cost.code + settings.constants.vertex_bytes)
             total += cost
         costs[operation] = total
-    code_bytes: Counter = Counter()
+    code_bytes: dict[int, float] = defaultdict(float)
     for (ipu, _, _), size in code.items():
         code_bytes[ipu] += size
 

@@ -171,7 +171,7 @@ def _softmax(out: Tensor, x: Tensor, dim: int, *_: Any) -> list[Work]:
 
 
 @_rule("_softmax_backward_data _log_softmax_backward_data")
-def _softmax_backward(out: Tensor, gradient: Tensor, result: Tensor, dim: int, *_: Any) -> list[Work]:
+def _softmax_backward(out: Tensor, gradient: Tensor, result: Tensor, dim: int, *_: Any) -> Sequence[Work]:
     return _softmax(out, gradient, dim)[1:]
 
 

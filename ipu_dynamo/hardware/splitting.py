@@ -24,7 +24,9 @@ class _Layers:
     state_bytes: np.ndarray
     saved_bytes: np.ndarray  # kept for the backward pass
     scratch_bytes: np.ndarray  # on the fullest tile
-    crossing_bytes: np.ndarray  # passed over a cut just before the layer
+    # Passed over a cut just before the layer: activations onwards, and gradients back.
+    onward_bytes: np.ndarray
+    returning_bytes: np.ndarray
 
 
 def choose_stages(priced: Priced, ipus: int, target: Target) -> tuple[list[str], dict[Operation, int]]:
@@ -51,7 +53,8 @@ def choose_stages(priced: Priced, ipus: int, target: Target) -> tuple[list[str],
 def _forward_layers(order: Sequence[Operation]) -> tuple[list[str], dict[Operation, int]]:
     """A layer starts where a module is first entered, and is named for the outermost module that is."""
     names: list[str] = []
-    seen, layer_of, pending = {""}, {}, []
+    layer_of: dict[Operation, int] = {}
+    seen, pending = {""}, []
     for operation in order:
         if operation.module in seen:
             pending.append(operation)
@@ -99,7 +102,7 @@ def _measure(
     forward: Mapping,
     target: Target,
 ) -> _Layers:
-    layers = _Layers(names, *np.zeros((5, len(names))))
+    layers = _Layers(names, *np.zeros((6, len(names))))
     users: dict[Buffer, list[Operation]] = {}
     for operation, cost in costs.items():
         layer = layer_of[operation]
@@ -118,7 +121,8 @@ def _measure(
         if operations[0] in forward and operations[-1] not in forward:
             layers.saved_bytes[layer_of[operations[0]]] += buffer.bytes
         used_in = [layer_of[operation] for operation in operations]
-        layers.crossing_bytes[min(used_in) + 1 : max(used_in) + 1] += buffer.bytes
+        layers.onward_bytes[used_in[0] + 1 : max(used_in) + 1] += buffer.bytes
+        layers.returning_bytes[min(used_in) + 1 : used_in[0] + 1] += buffer.bytes
     return layers
 
 
@@ -136,7 +140,8 @@ def _cut(layers: _Layers, ipus: int, depth: int, target: Target) -> tuple[float,
         running = np.append(0, amounts.cumsum())
         return running[ends][None, :] - running[edges][:, None]
 
-    cycles = totals(layers.cycles) + _link_cycles(layers.crossing_bytes[edges, None], target)
+    received = layers.onward_bytes[edges, None] + np.append(layers.returning_bytes, 0)[None, ends]
+    cycles = totals(layers.cycles) + _link_cycles(received, target)
     block_scratch = np.maximum.reduceat(layers.scratch_bytes, edges)
     scratch = np.maximum.accumulate(np.triu(np.tile(block_scratch, (len(edges), 1))), axis=1)
     backwards = edges[:, None] >= ends[None, :]

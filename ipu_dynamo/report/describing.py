@@ -1,6 +1,5 @@
 """Turn a recording into the plain data that `schema` defines, with estimates beside the measurements."""
 
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -74,12 +73,12 @@ def _estimate_of(source: object, target: Target) -> Estimate:
 def _kernel(step: RunKernel | HostCall, totals: Totals, peak: float) -> Data:
     seconds, calls = totals.seconds[step], len(totals.latencies)
     if isinstance(step, HostCall):
-        kind, ops, runs, flops, size = "host call", (step.name,), totals.host_runs[step], 0, 0
+        kind, ops, runs, flops, size = "host call", [step.name], totals.host_runs[step], 0, 0
     else:
-        kind, ops, runs, flops, size = step.kind, step.origin.ops, totals.kernel_runs[step], step.flops, step.bytes
+        kind, ops, runs, flops, size = step.kind, [*step.origin.ops], totals.kernel_runs[step], step.flops, step.bytes
     return {
         "kind": kind,
-        "ops": list(ops),
+        "ops": ops,
         "module": step.origin.module,
         "flops": flops,
         "bytes": size,
@@ -95,15 +94,18 @@ def _cycles_by_step(steps: Sequence[RunKernel | HostCall], estimate: Estimate) -
     for step in estimate.steps:
         if isinstance(step.origin, fx.Node):
             by_node[step.origin.meta.get("origin")] += step.cycles * step.executions
-    # A host call outweighs the kernels that only lay out its operands.
-    weight = {step: 1 + step.flops if isinstance(step, RunKernel) else sys.maxsize for step in steps}
+    weight = {step: 1 + (step.flops if isinstance(step, RunKernel) else 0) for step in steps}
+    # A node that has a working step of its own is listed by others only for a cheap part that they redo, like a bias.
+    working = [step for step in steps if weight[step] > 1 or isinstance(step, HostCall)]
+    leading = {node for step in working for node in step.origin.nodes[:1]}
+    claimed = {step: {*step.origin.nodes[:1], *(set(step.origin.nodes) - leading)} for step in steps}
     claims: Counter = Counter()
     for kernel in steps:
-        claims.update(dict.fromkeys(kernel.origin.nodes, weight[kernel]))
+        claims.update(dict.fromkeys(claimed[kernel], weight[kernel]))
     return {
-        kernel: round(sum(by_node[node] * weight[kernel] / claims[node] for node in set(kernel.origin.nodes)))
+        kernel: round(sum(by_node[node] * weight[kernel] / claims[node] for node in claimed[kernel]))
         for kernel in steps
-        if any(node in by_node for node in kernel.origin.nodes)
+        if any(node in by_node for node in claimed[kernel])
     }
 
 

@@ -19,8 +19,8 @@ from ipu_dynamo.lowering.llvm.code import COMPILING, Code, object_code
 from ipu_dynamo.lowering.llvm.emit import ENTRY
 from ipu_dynamo.lowering.llvm.target import Target, current_target
 
-_TRIPS = 2_000_000  # about 10 ms
-_ATTEMPTS = 5
+_TRIPS = 1_000_000  # about 5 ms
+_ATTEMPTS = 30  # many short ones, so that on a busy machine one is likely to run undisturbed
 
 
 def describe_machine() -> dict[str, Any]:

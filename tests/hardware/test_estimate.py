@@ -73,6 +73,11 @@ def test_a_bad_option_is_named(options, words):
         estimate(torch.relu, meta(4), **options)
 
 
+def test_a_shape_that_depends_on_data_is_refused_at_the_user_s_line():
+    with pytest.raises(CompileError, match=r"test_estimate\.py:\d+.*x\[x > 0\]"):
+        estimate(lambda x: x[x > 0], meta(4))
+
+
 def test_a_billion_parameters_are_estimated_from_their_shapes():
     result = estimate(mlp(*[8192] * 17), meta(4, 8192))
     assert always_live(result) == 2 * 16 * (8192 * 8192 + 8192)
