@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ipu_dynamo.passes.composites.table import composite
+from ipu_dynamo.torch_internals import decomposition_table
 
 aten = torch.ops.aten
 
@@ -14,6 +15,13 @@ aten = torch.ops.aten
 @composite(aten.addbmm.default)
 def addbmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@composite(aten.addmv.default)
+def addmv(bias: Tensor, matrix: Tensor, vector: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    if alpha == 0:  # As in BLAS, a term that is scaled by zero is not read, so its NaNs do not spread.
+        return matrix.new_zeros(len(matrix)) + (bias * beta if beta != 0 else 0)
+    return decomposition_table[aten.addmv.default](bias, matrix, vector, beta=beta, alpha=alpha)
 
 
 @composite(aten._trilinear.default)
