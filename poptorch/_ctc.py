@@ -64,5 +64,5 @@ def _search(frames: list[list[float]], blank: int, beam_width: int) -> list[tupl
                     moves.append(((*prefix, label), 1, total + score))
             for target, ending, score in moves:
                 grown[target][ending] = np.logaddexp(grown[target][ending], score)
-        beam = dict(sorted(grown.items(), key=lambda item: -np.logaddexp(*item[1]))[:beam_width])
-    return [(prefix, float(np.logaddexp(*scores))) for prefix, scores in beam.items()]
+        beam = dict(sorted(grown.items(), key=lambda item: -np.logaddexp.reduce(item[1]))[:beam_width])
+    return [(prefix, float(np.logaddexp.reduce(scores))) for prefix, scores in beam.items()]

@@ -46,7 +46,7 @@ class DataLoader(data.DataLoader):
         mode: DataLoaderMode = DataLoaderMode.Sync,
         async_options: Mapping[str, Any] | None = None,
         rebatched_worker_size: int | None = None,
-        batch_sampler: Iterable[Sequence[int]] | None = None,
+        batch_sampler: Iterable[list[int]] | None = None,
         **kwargs: Any,
     ) -> None:
         if not isinstance(options, Options):

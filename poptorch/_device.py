@@ -65,7 +65,8 @@ class Device:
 
     def _build(self, traced: Traced) -> Program:
         check_configuration(traced, self.options)
-        recipe = self.link and self.link.recipe(traced, self.host.tensors(), self.program and self.program.recipe)
+        previous = None if self.program is None else self.program.recipe
+        recipe = None if self.link is None else self.link.recipe(traced, self.host.tensors(), previous)
         return Program(traced, recipe, self.options, Signature(self.model.forward))
 
     @contextmanager

@@ -33,7 +33,7 @@ _RECORDS = (
     *(groups._TensorLocationOptions, groups._PopartOptions, groups.TensorLocationSettings),
 )
 _SEQUENCES = (tuple, list, set, frozenset, torch.Size)
-_CLASSES = {
+_CLASSES: dict[str, Any] = {
     kind.__name__: kind
     for kind in (*_RECORDS, *_SEQUENCES, dict, OrderedDict, *(getattr(enums, name) for name in enums.__all__))
 }
@@ -61,7 +61,7 @@ def encode(value: Any) -> Any:
         return ["torch", str(value).removeprefix("torch.")]
     if isinstance(value, torch.device):
         return ["device", str(value)]
-    if isinstance(value, type) and _CLASSES.get(value.__name__) is value:
+    if isinstance(value, type) and value in _CLASSES.values():
         return ["class", value.__name__]
     if isinstance(value, Enum) and _CLASSES.get(type(value).__name__) is type(value):
         return ["enum", type(value).__name__, value.name]

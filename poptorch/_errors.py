@@ -51,7 +51,8 @@ def located(what: str, way_out: str, line: str | None = None) -> Error:
 
 def as_poptorch_error(error: Exception) -> Error:
     """The compiler's or the device's `error`, as an exception that is of its own class and a `poptorch.Error` too."""
-    return _joint_class(type(error))(str(error), type="poptorch_cpp_error")
+    base: type = type(error)
+    return _joint_class(base)(str(error), type="poptorch_cpp_error")
 
 
 @cache

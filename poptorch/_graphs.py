@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ipu_dynamo.plan import Compute
 from ipu_dynamo.torch_internals import HigherOrderOperator, OpOverload, outside_capture
 
 aten = torch.ops.aten
@@ -17,6 +18,12 @@ _COPIES = (
     aten._to_copy.default,
     aten.lift_fresh_copy.default,
 )
+
+
+def written_nodes(compute: Compute) -> dict[str, fx.Node]:
+    """The node that gives each written variable its value."""
+    outputs: Any = compute.graph.graph.output_node().args[0]
+    return dict(zip(compute.writes, outputs))
 
 
 def reachable(start: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:

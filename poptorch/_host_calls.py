@@ -65,7 +65,7 @@ def rebind_host_functions(graph: fx.GraphModule, names: Mapping[str, str], model
     if missing := sorted(set(names.values()) - wrappers.keys()):
         raise located(f"The saved program calls the CPU functions {missing}.", "Make them attributes of the model.")
     functions = {key: _HostFunction(wrappers[name]) for key, name in names.items()}
-    for part in graph.modules():
+    for part in (module for module in graph.modules() if isinstance(module, fx.GraphModule)):
         for node in part.graph.find_nodes(op="call_function", target=torch.ops.poptorch.call_host.default):
             node.update_arg(0, functions[node.args[0]].key)
         part.recompile()

@@ -27,11 +27,10 @@ def get_item(x: Tensor, key: Any) -> Tensor:
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
     """`x[key] = value`, for the same keys."""
-    items = key if isinstance(key, tuple) else (key,)
+    items = list(key) if isinstance(key, tuple) else [key]
     if not any(_is_scalar(item) or _window(item) for item in items):
         x[key] = value
         return
-    items = list(items)
     position, dim = next(
         pair for pair in _dimensions(items, x.dim()) if _is_scalar(items[pair[0]]) or _window(items[pair[0]])
     )

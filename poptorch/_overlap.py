@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from poptorch._errors import located
-from poptorch._logging import warn_once
 from poptorch._strategies import is_pipelined
 from poptorch._torch_internals import node_of
 from poptorch._trace import Mark, Trace, current_trace
@@ -36,7 +35,7 @@ def _mark(value: Any, mode: OverlapMode, marks: list[Mark]) -> Any:
 
 
 def check_overlap(trace: Trace, outputs: Sequence[Tensor]) -> None:
-    """Refuse marks on tensors that are not transferred, and warn of options under which an IPU would refuse them."""
+    """Refuse marks on tensors that are not transferred, and options under which an IPU could not overlap them."""
     if not (trace.overlapped_inputs or trace.overlapped_outputs):
         return
     for mark in trace.overlapped_inputs:
@@ -56,6 +55,8 @@ def check_overlap(trace: Trace, outputs: Sequence[Tensor]) -> None:
                 mark.line,
             )
     if is_pipelined(trace.options.execution_strategy) or not trace.options.TensorLocations.num_io_tiles:
-        warn_once(
-            "On an IPU, overlapped transfers also need ShardedExecution and TensorLocations.numIOTiles(32 or more)."
+        raise located(
+            "An IPU overlaps transfers only when it has tiles set aside for them, and no pipeline.",
+            "Use poptorch.ShardedExecution(), and set Options.TensorLocations.numIOTiles(32) or more.",
+            (trace.overlapped_inputs or trace.overlapped_outputs)[0].line,
         )

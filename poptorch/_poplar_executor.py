@@ -243,9 +243,10 @@ class PoplarExecutor(Reports):
         program, link = self._program, self._device.link
         contents = _archive.Contents(program.traced, self._options, self.rng_state if save_rng_state else None)
         if export_model:
+            contents.model = self._user_model
             if link is not None:
                 link.optimizer.state_dict()  # Brings the device's state to the host.
-            contents.model, contents.optimizer = self._user_model, link and link.optimizer
+                contents.optimizer = link.optimizer
             if self.isAttachedToDevice():
                 contents.device_buffers = program.changed_state(
                     program.schedule.changed_weights - set(program.recipe.weights if program.recipe else ())

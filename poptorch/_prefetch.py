@@ -91,7 +91,9 @@ class AsynchronousDataAccessor:
         except Exception as error:
             logger.error(traceback.format_exc())
             self._stop_workers()
-            raise Error(f"The dataset failed to give its first item: {type(error).__name__}: {error}") from error
+            raise Error(
+                f"The worker thread failed to start, since the dataset's first item raised {error!r}."
+            ) from error
 
     def _start(self) -> Prefetch:
         dataset: Any = self._dataset

@@ -59,7 +59,8 @@ class Program:
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """One call. For a small model its Python costs more than the device's work, so it makes few calls itself."""
         count, keywords, look_alike = self._binding.shortcut
-        given = inputs = (*args, *map(kwargs.get, keywords)) if kwargs else args
+        inputs: Sequence[Any] = (*args, *map(kwargs.get, keywords)) if kwargs else args
+        given = inputs
         if len(args) != count or len(kwargs) != len(keywords) or not look_alike(*inputs):
             given = self._binding.tensors(Call(args, kwargs))
             inputs = self._binding.readable(given, Call(args, kwargs))

@@ -39,7 +39,7 @@ def _rrelu(
 
 
 REPLACEMENTS: dict[Any, Callable] = {
-    Tensor.ipu: lambda tensor, *args, **kwargs: tensor,
+    Tensor.ipu: lambda tensor, *args, **kwargs: tensor,  # type: ignore[attr-defined]
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
     Tensor.data.__set__: _assign_data,  # type: ignore[attr-defined]
     Tensor.__getitem__: _indexing.get_item,

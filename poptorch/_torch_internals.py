@@ -24,7 +24,8 @@ allocate: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # 
 def lookalike_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A native test that its arguments have the class, dtype, device, shape, strides and flags of `tensors`."""
     sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
-    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def is_traced(value: Any) -> bool:

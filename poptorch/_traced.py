@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from ipu_dynamo.compiler import capture
 from ipu_dynamo.plan import Compute
@@ -18,7 +18,7 @@ from poptorch._arguments import Call, Signature
 from poptorch._batching import Batching
 from poptorch._errors import located
 from poptorch._float_checks import check_floats, checks_floats
-from poptorch._graphs import is_constant
+from poptorch._graphs import is_constant, written_nodes
 from poptorch._hooks import compile_hooks
 from poptorch._interception import Interception
 from poptorch._losses import final_loss
@@ -118,8 +118,7 @@ def trace_model(
     if trace.notes["segment"] and training:
         placeholders = compute.graph.graph.find_nodes(op="placeholder")
         recompute_segments(compute.graph, set(placeholders[: len(weights)]))
-    outputs: list[fx.Node] = compute.graph.graph.output_node().args[0]  # type: ignore[assignment]
-    constant = [is_constant(node) for name, node in zip(compute.writes, outputs) if names.is_output(name)]
+    constant = [is_constant(node) for name, node in written_nodes(compute).items() if names.is_output(name)]
     input_specs = {path: Spec.of(tensor) for path, tensor in inputs}
     return Traced(
         compute,

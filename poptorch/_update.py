@@ -11,6 +11,7 @@ from ipu_dynamo.plan import State
 from poptorch import _names as names
 from poptorch._distributed import sum_over_processes
 from poptorch._errors import located
+from poptorch._graphs import written_nodes
 from poptorch._recipe import Cohort, Recipe
 from poptorch._splicing import Splice
 from poptorch._traced import Spec, Traced
@@ -145,7 +146,7 @@ class Update:
 
 def _notes_of_gradients(traced: Traced) -> dict[str, dict[str, Any]]:
     """Each weight is updated where its gradient was computed."""
-    nodes = dict(zip(traced.compute.writes, traced.compute.graph.graph.output_node().args[0]))  # type: ignore[arg-type]
+    nodes = written_nodes(traced.compute)
     return {
         name: node.meta.get("notes", {}) | {"phase": "update", "module": name.rpartition(".")[0]}
         for name in traced.weights

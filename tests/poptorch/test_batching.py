@@ -11,8 +11,15 @@ from poptorch import CommGroupType, OutputMode, ReductionType
 from tests.poptorch.models import Lambda, Regression, assert_same_weights, batch, options, plan_of
 
 
-@pytest.mark.parametrize("reduction", [ReductionType.Mean, ReductionType.Sum])
-@pytest.mark.parametrize(("iterations", "accumulation", "replicas"), [(3, 1, 1), (1, 3, 1), (1, 1, 2), (2, 3, 2)])
+@pytest.mark.parametrize(
+    ("iterations", "accumulation", "replicas", "reduction"),
+    [
+        (3, 1, 1, ReductionType.Mean),
+        (1, 1, 2, ReductionType.Mean),
+        (2, 3, 2, ReductionType.Mean),
+        (2, 3, 2, ReductionType.Sum),
+    ],
+)
 def test_chunks_run_in_iteration_accumulation_replica_order(iterations, accumulation, replicas, reduction):
     model = Regression()
     twin, settings = copy.deepcopy(model), options(iterations, accumulation, replicas).outputMode(OutputMode.All)

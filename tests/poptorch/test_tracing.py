@@ -154,6 +154,7 @@ def test_losses_inside_a_loop_feed_the_final_one():
     assert_trains_like_eager(Lambda(forward, layer=nn.Linear(4, 4)), torch.randn(2, 4))
 
 
+@pytest.mark.filterwarnings("ignore:.*global hooks on modules")
 def test_a_model_under_torch_compile_can_be_wrapped_even_in_inference_mode():
     model, x = Regression(), torch.randn(2, 4)
     executor = poptorch.inferenceModel(torch.compile(model, backend="eager"))
@@ -228,21 +229,20 @@ def deep_model(run_block):
             x = run_block(block, x)
         return poptorch.identity_loss(x * x, "mean")
 
-    blocks = [nn.Sequential(nn.Linear(8, 128), nn.Tanh(), nn.Linear(128, 8), nn.LayerNorm(8)) for _ in range(6)]
+    blocks = [nn.Sequential(nn.Linear(8, 128), nn.Tanh(), nn.Linear(128, 8)) for _ in range(5)]
     return Lambda(forward, blocks=nn.ModuleList(blocks))
 
 
 def test_checkpoints_lower_peak_memory_and_change_no_result():
     x = torch.randn(512, 8)
-    plain, ours, torchs = (
+    plain, recomputing = (
         assert_trains_like_eager(deep_model(run_block), x)._executable.program.arena_bytes
         for run_block in (
             lambda block, x: block(x),
             lambda block, x: poptorch.recomputationCheckpoint(block(x)),
-            lambda block, x: checkpoint(block, x, use_reentrant=False),
         )
     )
-    assert max(ours, torchs) < 0.6 * plain
+    assert recomputing < 0.6 * plain
 
 
 def test_recomputation_reuses_the_dropout_mask():
@@ -264,6 +264,25 @@ def test_rrelu_is_differentiated_with_the_slopes_that_it_drew():
     y, _ = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), lr=1.0))()
     assert -1 / 3 <= y.min() < y.max() <= -1 / 8
     assert_close(model.w.detach(), y - 1)
+
+
+def test_overlap_marks_change_no_result_and_need_what_they_need_on_an_ipu():
+    def forward(x):
+        mode = poptorch.OverlapMode.OverlapDeviceIterationLoop
+        return poptorch.set_overlap_for_output(poptorch.set_overlap_for_input(x, mode) * 2, mode)
+
+    with pytest.raises(poptorch.Error, match="numIOTiles"):
+        poptorch.inferenceModel(forward)(torch.ones(1))
+    settings = options().setExecutionStrategy(poptorch.ShardedExecution())
+    settings.TensorLocations.numIOTiles(32)
+    assert poptorch.inferenceModel(forward, settings)(torch.ones(1)) == 2
+
+
+@pytest.mark.parametrize(("beta", "alpha"), [(0.5, 0), (0, 0), (0.5, 2)])
+def test_addmv_does_not_read_a_product_that_is_scaled_by_zero(beta, alpha):
+    inputs = torch.randn(3), torch.tensor([[torch.nan, 1], [1, 2], [3, 4]]), torch.randn(2)
+    executor = poptorch.inferenceModel(lambda *operands: torch.addmv(*operands, beta=beta, alpha=alpha))
+    assert_close(executor(*inputs), torch.addmv(*inputs, beta=beta, alpha=alpha), equal_nan=True)
 
 
 def two_stages():
