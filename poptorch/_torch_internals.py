@@ -121,10 +121,9 @@ def redirected_checkpoints(boundary: Callable[[], None]) -> Iterator[None]:
         boundary()
         return result
 
-    replacements = {
-        "_checkpoint_without_reentrant_generator": around,
-        "CheckpointFunction": SimpleNamespace(apply=reentrant),
-    }
+    # Torch 2.14 calls the generator under a longer name.
+    generators = [name for name in vars(torch.utils.checkpoint) if name.startswith("_checkpoint_without_reentrant_gen")]
+    replacements = dict.fromkeys(generators, around) | {"CheckpointFunction": SimpleNamespace(apply=reentrant)}
     with _replaced(torch.utils.checkpoint, **replacements):
         yield
 

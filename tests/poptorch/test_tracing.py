@@ -245,9 +245,10 @@ def test_checkpoints_lower_peak_memory_and_change_no_result():
     assert recomputing < 0.6 * plain
 
 
-def test_recomputation_reuses_the_dropout_mask():
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_reuses_the_dropout_mask(reentrant):
     def forward(self):
-        y = checkpoint(lambda w: functional.dropout(w) * w, self.w, use_reentrant=False)
+        y = checkpoint(lambda w: functional.dropout(w) * w, self.w, use_reentrant=reentrant)
         return y, poptorch.identity_loss(y, "sum")
 
     model = Lambda(forward, w=nn.Parameter(torch.ones(64)))
