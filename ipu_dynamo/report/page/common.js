@@ -26,7 +26,7 @@ function scaled(value, units) {
 const timeText = (seconds) => scaled(seconds, [["s", 1], ["ms", 1e-3], ["µs", 1e-6], ["ns", 1e-9]]);
 const bytesText = (bytes) => scaled(bytes, [["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10], ["B", 1]]);
 const shortCount = (count) => scaled(count, [["G", 1e9], ["M", 1e6], ["k", 1e3], ["", 1]]);
-const countText = (count) => count.toLocaleString("en-US", { maximumFractionDigits: 1 });
+const countText = new Intl.NumberFormat("en-US", { maximumFractionDigits: 1 }).format;
 const percentText = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
 const kernelName = (kernel) => kernel.ops.join(" ") || kernel.kind;
 
