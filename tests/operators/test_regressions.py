@@ -19,3 +19,9 @@ def test_linear_algebra_that_checks_its_result(gradients):
 def test_a_singular_matrix_raises():
     with pytest.raises(torch.linalg.LinAlgError):
         torch.compile(lambda x: torch.linalg.inv(x) + 1, backend="ipu")(torch.zeros(3, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8])
+def test_integer_powers(dtype):
+    bases, exponents = torch.arange(-4, 5, dtype=dtype)[:, None], torch.arange(-3, 70, dtype=dtype)
+    assert_matches_eager(lambda x, n: (x**n, x**5, 2**n, x**2.0), bases, exponents)

@@ -8,7 +8,8 @@ import torch
 
 from ipu_dynamo.errors import DeviceZeroDivisionError
 from ipu_dynamo.lowering.context import Unsupported, current
-from ipu_dynamo.lowering.lazy import Lazy, pointwise
+from ipu_dynamo.lowering.kernels.iteration import iterate
+from ipu_dynamo.lowering.lazy import Lazy, full, pointwise
 from ipu_dynamo.lowering.loops.expressions import (
     Checked,
     Constant,
@@ -169,18 +170,39 @@ def _whole_power(x: Expr, exponent: int) -> Expr:
     return half * half * x if exponent % 2 else half * half
 
 
+def _integer_power(x: Any, exponent: Any) -> Lazy:
+    """By squaring. An exponent in a tensor may be negative, which gives zero unless the base is 1 or -1."""
+    shape, dtype = expected()
+    if dtype == torch.bool or (isinstance(exponent, int) and exponent < 0):
+        raise Unsupported
+    x = x.to(dtype).expand(shape) if isinstance(x, Lazy) else full(shape, x, dtype)
+    if isinstance(exponent, int):
+        return x.map(lambda value: _whole_power(value, exponent))
+    exponent = exponent.to(dtype).expand(shape) if isinstance(exponent, Lazy) else full(shape, exponent, dtype)
+
+    def step(result: Expr, square: Expr, rest: Expr) -> tuple[Expr, list[Expr]]:
+        return rest > 0, [where((rest & 1).ne(0), result * square, result), square * square, rest >> 1]
+
+    start = pointwise(lambda base, n: ((n >= 0) | abs(base).eq(1)).to(dtype), x, exponent)
+    return iterate(step, [start, x, exponent.map(lambda n: where(n < 0, n & 1, n))])[0]
+
+
 @elementwise(aten.pow)
 def power(x: Expr, exponent: Expr) -> Expr:
     known = exponent.value if isinstance(exponent, Constant) else None
-    if not x.dtype.is_floating_point:
-        if known is None or known < 0:
-            raise Unsupported
-        return _whole_power(x, known)
     if known in range(-2, 5):
         return _whole_power(x, int(known)) if known >= 0 else 1.0 / _whole_power(x, -int(known))
     if known in (0.5, -0.5):
         return sqrt(x) if known > 0 else 1.0 / sqrt(x)
     return function("pow", x, exponent)
+
+
+def _with_integer_powers(rule: Any) -> Any:
+    return lambda x, exponent: (rule if expected().dtype.is_floating_point else _integer_power)(x, exponent)
+
+
+for _op in overloads((aten.pow,)):
+    RULES[_op] = _with_integer_powers(RULES[_op])
 
 
 @lowers(aten.where.self)
