@@ -69,7 +69,7 @@ def _leaves_its_input(node: fx.Node) -> bool:
     if owner.op != "placeholder" or free_symbols((view, base)):
         return False
 
-    def end(tensor: torch.Tensor) -> int:
+    def end(tensor: torch.Tensor) -> int | torch.SymInt:
         return tensor.storage_offset() + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))
 
     return view.storage_offset() < base.storage_offset() or end(view) > end(base)

@@ -25,4 +25,5 @@ def decompositions(kept: Collection[OpOverload]) -> dict[OpOverload, Callable]:
     """Torch's decompositions and ours, less the ops that are `kept` whole because they have a rule."""
     overloads = (getattr(packet, name) for packet in _EXTRA for name in packet.overloads())
     extra = {op: decomposition_table[op] for op in overloads if op in decomposition_table}
-    return {op: rule for op, rule in (core_aten_decompositions() | extra | COMPOSITES).items() if op not in kept}
+    table: dict = core_aten_decompositions() | extra | COMPOSITES
+    return {op: rule for op, rule in table.items() if op not in kept}

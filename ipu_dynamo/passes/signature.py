@@ -48,7 +48,7 @@ def storage_owner(node: fx.Node) -> fx.Node:
 def extract_signature(graph: fx.Graph, first_saved: int | None) -> Signature:
     """Rewrite the graph to return the owners of its results and the new values of its inputs, and nothing else."""
     inputs = {node: number for number, node in enumerate(graph.find_nodes(op="placeholder"))}
-    returned = list(graph.output_node().args[0])  # type: ignore[arg-type]
+    returned: list[Any] = list(graph.output_node().args[0])  # type: ignore[arg-type]
     owners = {node: storage_owner(node) for node in returned if _is_tensor(node)}
     visible = {owners[node] for node in returned[:first_saved] if _is_tensor(node)}
     sharers = Counter(owners[node] for node in returned if _is_tensor(node))

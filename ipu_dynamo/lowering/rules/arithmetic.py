@@ -28,6 +28,7 @@ from ipu_dynamo.lowering.registry import RULES, elementwise, expected, lowers, o
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+_rule: Any
 for _op, _rule in {
     aten.mul: operator.mul,
     aten.neg: operator.neg,
@@ -189,7 +190,7 @@ def _integer_power(x: Any, exponent: Any) -> Lazy:
 
 @elementwise(aten.pow)
 def power(x: Expr, exponent: Expr) -> Expr:
-    known = exponent.value if isinstance(exponent, Constant) else None
+    known: Any = exponent.value if isinstance(exponent, Constant) else None
     if known in range(-2, 5):
         return _whole_power(x, int(known)) if known >= 0 else 1.0 / _whole_power(x, -int(known))
     if known in (0.5, -0.5):

@@ -9,7 +9,7 @@ import torch
 
 from ipu_dynamo.lowering.kernels.iteration import iterate
 from ipu_dynamo.lowering.lazy import Lazy, full, pointwise
-from ipu_dynamo.lowering.loops.expressions import Expr, apply, constant, fma, function, sqrt, where
+from ipu_dynamo.lowering.loops.expressions import Expr, apply, as_expr, constant, fma, function, sqrt, where
 from ipu_dynamo.lowering.registry import elementwise, expected, lowers
 
 aten = torch.ops.aten
@@ -40,7 +40,7 @@ def _is_pole(x: Expr) -> Expr:
 def digamma(x: Expr) -> Expr:
     """Reflect a negative argument, then step up to where the asymptotic series holds."""
     positive = where(x < 0, 1 - x, x)
-    far, series = positive + _ASYMPTOTIC_FROM, constant(0, x.dtype)
+    far, series = positive + _ASYMPTOTIC_FROM, as_expr(0, x.dtype)
     for order, number in reversed(list(enumerate(_BERNOULLI, 1))):
         series = (series + number / (2 * order)) * (1 / (far * far))
     steps = functools.reduce(Expr.__add__, (1 / (positive + step) for step in range(_ASYMPTOTIC_FROM)))
@@ -118,7 +118,7 @@ def normal_quantile(p: Expr) -> Expr:
 
 @_scalar(aten.special_erfcx)
 def scaled_erfc(x: Expr) -> Expr:
-    series = constant(1, x.dtype)
+    series = as_expr(1, x.dtype)
     for odd in range(15, 0, -2):
         series = 1 - series * (odd / 2) / (x * x)
     return where(x > 20, series / (x * math.sqrt(math.pi)), function("exp", x * x) * function("erfc", x))

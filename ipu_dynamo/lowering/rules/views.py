@@ -90,7 +90,8 @@ def select(x: Lazy, dim: int, position: Index) -> Lazy:
 @lowers(aten.split.Tensor, aten.split_with_sizes, kind=VIEWS)
 def split(x: Lazy, _: Any, dim: int = 0) -> list[Lazy]:
     dim %= x.ndim
-    parts, start = [], 0
+    parts: list[Lazy] = []
+    start: Index = 0
     for number in range(len(current().node.meta["val"])):
         parts.append(x.narrow(dim, start, expected(number).shape[dim]))
         start += parts[-1].shape[dim]

@@ -1,5 +1,6 @@
 """Reading a tensor at other places than its own grid."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -74,7 +75,7 @@ def grid_sample(x: Tensor, grid: Tensor, interpolation: int, padding: int, align
     result = x.new_zeros(())
     for corner in itertools.product(*neighbours):
         places, weights = zip(*corner)
-        inside = math.prod((place >= 0) & (place < extent) for place, extent in zip(places, x.shape[2:])).bool()
+        inside = functools.reduce(torch.logical_and, ((p >= 0) & (p < n) for p, n in zip(places, x.shape[2:])))
         values = x[(batch, channel, *(torch.where(inside, place, 0).long() for place in places))]
         result = result + torch.where(inside, values * math.prod(weights), 0)
     return result
