@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from ipu_dynamo.compiler import Choices, compile_graph, decomposition_table
+from ipu_dynamo.compiler import compile_graph, decomposition_table
 from ipu_dynamo.device.function import DeviceFunction
+from ipu_dynamo.lowering.functions import Choices
 from ipu_dynamo.lowering.sizes import FUNCTIONS, SYMBOLIC_TYPES
 from ipu_dynamo.passes.checkpoints import save_random_draws
 from ipu_dynamo.passes.signature import drop_effect_tokens

@@ -1,21 +1,19 @@
-"""The whole pipeline, and all that front ends use of it."""
+"""The whole pipeline, and all that front ends use of it.
+
+The lowering and the device are imported where they are first needed, which keeps importing a front end quick.
+"""
+
+from __future__ import annotations
 
 import functools
 import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from torch import Tensor, fx
 
-import ipu_dynamo.lowering.rules  # noqa: F401  (importing registers them)
-from ipu_dynamo.device.executable import Executable
-from ipu_dynamo.lowering.functions import Choices, lower_function
-from ipu_dynamo.lowering.llvm.code import COMPILING
-from ipu_dynamo.lowering.llvm.target import current_target
-from ipu_dynamo.lowering.plans import lower_plan
-from ipu_dynamo.lowering.registry import RULES
-from ipu_dynamo.passes.decompositions import decompositions
 from ipu_dynamo.passes.functionalize import Function, functionalize
 from ipu_dynamo.passes.layouts import state_orders
 from ipu_dynamo.passes.pipeline import duplicate, optimize
@@ -25,13 +23,20 @@ from ipu_dynamo.plan import Compute, Plan, walk
 from ipu_dynamo.program import Interface, Program
 from ipu_dynamo.torch_internals import OpOverload, outside_capture
 
-__all__ = ["Choices", "Executable", "annotate", "capture", "compile_graph", "compile_plan", "user_frame"]
+if TYPE_CHECKING:
+    from ipu_dynamo.device.executable import Executable as Executable
+    from ipu_dynamo.lowering.functions import Choices
+
+__all__ = ["annotate", "capture", "compile_graph", "compile_plan", "user_frame"]
 
 _STACK_DEPTH = 10_000  # a fused expression is built by one Python call inside another
 
 
 @functools.cache
 def decomposition_table() -> dict[OpOverload, Callable]:
+    from ipu_dynamo.lowering.rules import RULES
+    from ipu_dynamo.passes.decompositions import decompositions
+
     return decompositions(kept=RULES)
 
 
@@ -46,21 +51,26 @@ def capture(function: Function, variables: Mapping[str, Tensor]) -> Compute:
 
 
 def compile_plan(plan: Plan) -> Executable:
+    from ipu_dynamo.device.executable import Executable
+    from ipu_dynamo.lowering.plans import lower_plan
+
     with _compiling():
         steps = dict.fromkeys(step for step in walk(plan.steps) if isinstance(step, Compute))
         graphs = {step: _stamped_copy(step.graph, number) for number, step in enumerate(steps)}
         for module in graphs.values():
             optimize(module)
-        return Executable(lower_plan(plan, graphs, state_orders(plan, graphs), current_target()), plan)
+        return Executable(lower_plan(plan, graphs, state_orders(plan, graphs)), plan)
 
 
 def compile_graph(module: fx.GraphModule, choices: Choices) -> tuple[Program, Interface]:
     """Compile an ATen graph whose only mutations are `copy_`s to its inputs, as AOT autograd gives them."""
+    from ipu_dynamo.lowering.functions import lower_function
+
     with _compiling():
         module = _stamped_copy(module, 0)
         signature = extract_signature(module.graph, choices.first_saved)
         optimize(module)
-        return lower_function(module, signature, choices, current_target())
+        return lower_function(module, signature, choices)
 
 
 def _stamped_copy(module: fx.GraphModule, number: int) -> fx.GraphModule:
@@ -73,6 +83,9 @@ def _stamped_copy(module: fx.GraphModule, number: int) -> fx.GraphModule:
 
 @contextmanager
 def _compiling() -> Iterator[None]:
+    from ipu_dynamo.lowering.llvm.code import COMPILING
+
+    decomposition_table()  # loads the rules
     with COMPILING, outside_capture(), _collector_paused():
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, _STACK_DEPTH))

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd as core_aten_decompositions
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -16,7 +15,6 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes as outside_capture
-from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "FakeTensor",
@@ -26,7 +24,6 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
-    "PythonPrinter",
     "TracingContext",
     "aot_autograd",
     "assert_size_stride",
@@ -39,6 +36,7 @@ __all__ = [
     "latest_value",
     "outside_capture",
     "profiler_is_on",
+    "python_text",
     "pytree",
     "reparametrize_module",
     "reporting_compilation",
@@ -49,6 +47,28 @@ __all__ = [
 empty_strided = torch._C._dynamo.guards._empty_strided_cpu
 assert_size_stride = torch._C._dynamo.guards.assert_size_stride
 profiler_is_on = torch._C._autograd._profiler_enabled
+
+
+# These three import on first use: Dynamo and SymPy take over a second to load.
+
+
+def aot_autograd(**settings: Any) -> Any:
+    from torch._dynamo.backends import common
+
+    return common.aot_autograd(**settings)
+
+
+def default_partition(*args: Any, **kwargs: Any) -> Any:
+    from torch._functorch import partitioners
+
+    return partitioners.default_partition(*args, **kwargs)
+
+
+def python_text(expression: Any) -> str:
+    """A symbolic size as Python source."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(expression)
 
 
 def attach_graph(module: torch.fx.GraphModule, graph: torch.fx.Graph) -> None:

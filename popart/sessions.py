@@ -1,14 +1,16 @@
 """Sessions: a model on the device. One `run` is one native call."""
 
+from __future__ import annotations
+
 import copy
 import os
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
 
-from ipu_dynamo.compiler import Executable, compile_plan
+from ipu_dynamo.compiler import compile_plan
 from ipu_dynamo.errors import CompileError, DeviceError, DeviceMemoryError
 from ipu_dynamo.hardware import DoesNotFitError, Estimate, check_fit, estimate_plan
 from popart import names
@@ -28,6 +30,9 @@ from popart.planning.update import changeable_settings
 from popart.step_io import PyStepIO, PyStepIOCallback, PyWeightsIO
 from popart.tensor_info import InputShapeInfo, TensorInfo
 from popart.weights import HostWeights, check_checkpoint
+
+if TYPE_CHECKING:
+    from ipu_dynamo.compiler import Executable
 
 
 class Session:

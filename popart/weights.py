@@ -1,18 +1,23 @@
 """The host's copy of the weights and optimizer state, and checkpoints of it."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
 
-from ipu_dynamo.compiler import Executable
 from popart import names
 from popart.errors import popart_exception
 from popart.importer.element_types import to_array, to_tensor
 from popart.importer.files import serialize, write_tensor
 from popart.planning.ports import readable, writable
 from popart.planning.schedule import Schedule
+
+if TYPE_CHECKING:
+    from ipu_dynamo.compiler import Executable
 
 _VERSION_KEY, _VERSION = "ipu_dynamo.checkpoint_version", "1"
 _NARROW = {np.dtype(np.int64): np.dtype(np.int32), np.dtype(np.uint64): np.dtype(np.uint32)}

@@ -1,18 +1,22 @@
 """The host's copy of a session's variables, and how it is dealt out to the replicas."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from ipu_dynamo.compiler import Executable
 from popxl.lowering.planning import Lowered
 from popxl.remote_buffer import RemoteBuffer, shard_shape
 from popxl.utils import to_numpy
 from popxl.variables import Variable
+
+if TYPE_CHECKING:
+    from ipu_dynamo.compiler import Executable
 
 
 class _Layout:

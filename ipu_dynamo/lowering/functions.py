@@ -13,7 +13,7 @@ from ipu_dynamo.lowering.assemble import assemble, formula
 from ipu_dynamo.lowering.context import FROZEN, Lowering
 from ipu_dynamo.lowering.graph import lower_graph, write_back
 from ipu_dynamo.lowering.lazy import Lazy, assign, stored
-from ipu_dynamo.lowering.llvm.target import Target
+from ipu_dynamo.lowering.llvm.target import current_target
 from ipu_dynamo.lowering.loops.expressions import Buffer
 from ipu_dynamo.lowering.loops.indices import Index, Shape, dot, product, typical
 from ipu_dynamo.lowering.loops.nodes import leaves_of
@@ -31,10 +31,8 @@ class Choices:
     saved_strides: dict[str, Shape] | None = None  # by node: a forward graph fills this in, and its backward reads it
 
 
-def lower_function(
-    module: fx.GraphModule, signature: Signature, choices: Choices, target: Target
-) -> tuple[Program, Interface]:
-    lowering = Lowering(target)
+def lower_function(module: fx.GraphModule, signature: Signature, choices: Choices) -> tuple[Program, Interface]:
+    lowering = Lowering(current_target())
     with lowering.active():
         open_block(lowering)
         builder = _FunctionLowering(lowering, module, choices)

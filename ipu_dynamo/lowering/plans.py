@@ -14,7 +14,7 @@ from ipu_dynamo.lowering.assemble import assemble
 from ipu_dynamo.lowering.context import FROZEN, Lowering
 from ipu_dynamo.lowering.graph import lower_graph, write_back
 from ipu_dynamo.lowering.lazy import stored
-from ipu_dynamo.lowering.llvm.target import Target
+from ipu_dynamo.lowering.llvm.target import current_target
 from ipu_dynamo.lowering.loops.indices import Symbol
 from ipu_dynamo.lowering.schedule.block import close_block, open_block
 from ipu_dynamo.lowering.schedule.streams import mapped_variables
@@ -22,10 +22,10 @@ from ipu_dynamo.program import Origin, Program
 
 
 def lower_plan(
-    plan: p.Plan, graphs: Mapping[p.Compute, fx.GraphModule], orders: Mapping[str, Sequence[int]], target: Target
+    plan: p.Plan, graphs: Mapping[p.Compute, fx.GraphModule], orders: Mapping[str, Sequence[int]]
 ) -> Program:
     """`graphs` are the optimized ones, and `orders` the layouts chosen for state."""
-    lowering = Lowering(target, plan.replicas)
+    lowering = Lowering(current_target(), plan.replicas)
     with lowering.active():
         planner = _PlanLowering(lowering, plan, graphs, orders)
         tasks = planner.tasks(plan.steps)

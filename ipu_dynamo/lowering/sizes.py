@@ -16,7 +16,7 @@ import torch
 
 from ipu_dynamo.lowering.loops.expressions import Expr, value_of
 from ipu_dynamo.lowering.loops.indices import Index, Shape, Symbol, product
-from ipu_dynamo.torch_internals import PythonPrinter
+from ipu_dynamo.torch_internals import python_text
 
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _UNKNOWN_HINT = 64
@@ -28,7 +28,7 @@ _factored = functools.lru_cache(maxsize=1024)(sympy.factor)
 
 
 def python_formula(expression: sympy.Expr) -> str:
-    text = PythonPrinter().doprint(expression)
+    text = python_text(expression)
     return text if expression.is_Symbol else f"({text})"
 
 

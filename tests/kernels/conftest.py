@@ -10,8 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 import ipu_dynamo
 from ipu_dynamo.backend import compile_function
-from ipu_dynamo.compiler import Choices, decomposition_table
+from ipu_dynamo.compiler import decomposition_table
 from ipu_dynamo.device import function as device_function
+from ipu_dynamo.lowering.functions import Choices
 
 # Relative to the largest value of the float64 result.
 TOLERANCE = {torch.float64: 1e-13, torch.float32: 5e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}

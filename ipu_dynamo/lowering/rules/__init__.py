@@ -1,5 +1,6 @@
 """How each op is lowered, one file for each family. Importing a file registers its rules."""
 
+from ipu_dynamo.lowering.registry import RULES
 from ipu_dynamo.lowering.rules import (  # noqa: F401
     adaptive_pooling,
     arithmetic,
@@ -21,3 +22,5 @@ from ipu_dynamo.lowering.rules import (  # noqa: F401
     special,
     views,
 )
+
+__all__ = ["RULES"]

@@ -1,0 +1,89 @@
+"""The shape of the code: imports run one way, and the public names stay."""
+
+import ast
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+FRONT_ENDS = ["poptorch", "popart", "popxl", "popxl_addons", "popdist"]
+
+# Each part may import those on the rows above it.
+LAYERS = [
+    ["errors", "debug", "plan", "primitives", "torch_internals", "training"],
+    ["program", "passes"],
+    ["lowering", "control_flow", "hardware"],
+    ["device", "recurrent"],
+    ["compiler", "segments"],
+    ["backend", "estimation"],
+    ["report"],
+]
+STAGES = {"passes", "lowering", "device", "program"}
+
+
+def imports_of(part):
+    """The dotted names that a module or a package imports."""
+    path = ROOT / part
+    for file in path.rglob("*.py") if path.is_dir() else [path.with_suffix(".py")]:
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def parts_used_by(part):
+    return {name.split(".")[1] for name in imports_of(part) if name.startswith("ipu_dynamo.")} - {"__version__"}
+
+
+def test_every_part_has_a_layer():
+    parts = {
+        path.stem for path in (ROOT / "ipu_dynamo").iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()
+    }
+    assert parts - {"__init__"} == {part for layer in LAYERS for part in layer}
+
+
+@pytest.mark.parametrize(("depth", "part"), [(depth, part) for depth, layer in enumerate(LAYERS) for part in layer])
+def test_imports_run_one_way(depth, part):
+    assert parts_used_by(f"ipu_dynamo/{part}") <= {part, *(each for layer in LAYERS[:depth] for each in layer)}
+    assert not [name for name in imports_of(f"ipu_dynamo/{part}") if name.split(".")[0] in FRONT_ENDS]
+
+
+def test_the_device_knows_no_graphs():
+    """Of the lowering it uses the loop IR and LLVM, in which its runner is written."""
+    graph_side = ("torch.fx", "ipu_dynamo.passes", "ipu_dynamo.lowering")
+    allowed = ("ipu_dynamo.lowering.loops", "ipu_dynamo.lowering.llvm")
+    assert not [
+        name for name in imports_of("ipu_dynamo/device") if name.startswith(graph_side) and not name.startswith(allowed)
+    ]
+
+
+@pytest.mark.parametrize("package", FRONT_ENDS)
+def test_front_ends_reach_into_no_stage(package):
+    assert not parts_used_by(package) & STAGES
+
+
+@pytest.mark.parametrize(("module", "names"), json.loads((ROOT / "tests/public_names.json").read_text()).items())
+def test_the_public_names_are_the_promised_ones(module, names):
+    """A name may be added to the list. Once released, none may leave it."""
+    module = importlib.import_module(module)
+    assert sorted(module.__all__) == names.split()
+    assert all(hasattr(module, name) for name in module.__all__)
+
+
+def test_importing_is_light_and_changes_none_of_torchs_settings():
+    script = f"""
+import sys, torch
+def settings():
+    modes = torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()
+    return modes, torch.get_rng_state().tolist(), sys.excepthook
+before = settings()
+import ipu_dynamo, {", ".join(FRONT_ENDS)}
+assert not sys.modules.keys() & {{"llvmlite", "onnx", "sympy", "torch._dynamo"}}
+assert settings() == before
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
