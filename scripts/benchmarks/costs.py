@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from ipu_dynamo.compiler import Executable
+from ipu_dynamo.device.executable import Executable
 from scripts.benchmarks.runners import eager, ipu_executor
 from scripts.benchmarks.timing import interleave
 from scripts.benchmarks.workloads import Workload
