@@ -91,7 +91,7 @@ class LoadedProgram:
             self.source,
             start=frame.seconds(Slot.STARTED),
             end=frame.seconds(Slot.STOPPED),
-            threads=frame.slot(Slot.THREADS),
+            threads=frame.slot(Slot.TEAM),
             native_calls=frame.native_calls,
             kernels_run=frame.slot(Slot.KERNELS_RUN),
             traffic=traffic,

@@ -37,6 +37,7 @@ _NEIGHBOURS = 4  # how many other quotas a worker looks at; the leader looks at 
 _SPINS_PER_LOOK = 256  # at the clock
 _PATIENCE_NANOSECONDS = 400_000  # yielding sooner would hand a shared core away for milliseconds, at every step
 _PAUSE_NANOSECONDS = 100_000_000  # how long Ctrl-C may wait, at most, for Python to get a turn
+_BACK_OFF = 16  # after a stall, run alone for this many times as long
 CLOCK = time.CLOCK_MONOTONIC
 
 
@@ -80,6 +81,10 @@ class Slot(IntEnum):
     RESUMED = 3 * LINE + 5
     STOPPED = 3 * LINE + 6
     LAST_TIME = 3 * LINE + 7
+    TEAM = 3 * LINE + 8  # THREADS, or 1 while the cores are crowded
+    WALKED = 3 * LINE + 9  # nanoseconds
+    STALLS = 3 * LINE + 10  # calls in a row that waited for the pool longer than they worked
+    ALONE_UNTIL = 3 * LINE + 11
     REGISTERS = 4 * LINE
 
 
@@ -257,11 +262,13 @@ def work_kernel() -> Kernel:
     k = Kernel()
     frame = _Frame(k)
     thread, team = k.variable(value_of(0)), k.variable(value_of(1))
-    with k.when(frame[Slot.THREADS] > 1):
+    with k.when(frame[Slot.TEAM] > 1):
         k.assign(thread, k.call(frame[Slot.THREAD_NUMBER]).to(torch.int32))
         k.assign(team, k.call(frame[Slot.TEAM_SIZE]).to(torch.int32))
     with k.when(thread.eq(0)):
+        started = frame.now()
         _Leader(frame, k.let(team)).walk()
+        frame[Slot.WALKED] = frame.now() - started
         k.call("atomic_store", frame.at(Slot.DISMISSED), 1)
     with k.forever():
         dismissed = k.variable(constant(False, torch.bool))
@@ -285,12 +292,24 @@ def entry_kernel() -> Kernel:
         frame[Slot.STARTED], frame[Slot.KERNELS_RUN], frame[Slot.FAILURE] = frame[Slot.RESUMED], 0, 0
         with k.loop(k.size(frame[Slot.LAST_COUNTER]), k.size(frame[Slot.FIRST_COUNTER])) as counter:
             k.store(frame.registers, counter, 0)
-    with k.when(frame[Slot.THREADS] <= 1):
+    frame[Slot.TEAM] = where(frame[Slot.RESUMED] < frame[Slot.ALONE_UNTIL], 1, frame[Slot.THREADS])
+    with k.when(frame[Slot.TEAM] <= 1):
         k.call(frame[Slot.WORK], frame.address)
-    with k.when(frame[Slot.THREADS] > 1):
-        k.call(frame[Slot.PARALLEL], frame[Slot.WORK], frame.address, frame[Slot.THREADS], 0)
-    frame[Slot.STOPPED] = frame.now()
+        frame[Slot.STOPPED] = frame.now()
+    with k.when(frame[Slot.TEAM] > 1):
+        k.call(frame[Slot.PARALLEL], frame[Slot.WORK], frame.address, frame[Slot.TEAM], 0)
+        frame[Slot.STOPPED] = frame.now()
+        _back_off_if_crowded(frame)
     return k
+
+
+def _back_off_if_crowded(frame: _Frame) -> None:
+    """Entering and leaving the pool waits for every thread, which takes milliseconds if one has no core of its own."""
+    waited = frame.k.let(frame[Slot.STOPPED] - frame[Slot.RESUMED] - frame[Slot.WALKED])
+    stalled = (waited > frame[Slot.WALKED]) & (waited > _PATIENCE_NANOSECONDS)
+    frame[Slot.STALLS] = where(stalled, frame[Slot.STALLS] + 1, 0)
+    with frame.k.when(frame[Slot.STALLS] > 1):
+        frame[Slot.ALONE_UNTIL] = frame[Slot.STOPPED] + minimum(waited * _BACK_OFF, _PAUSE_NANOSECONDS)
 
 
 class Runner:

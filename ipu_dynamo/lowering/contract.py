@@ -63,7 +63,8 @@ def _depth_parts(axes: ProductAxes, mode: str, shape: TileShape) -> int:
     tiles = -(-typical(rows) // (2 * shape.rows)) * -(-typical(columns) // shape.columns)
     # Whole rows of a streamed operand come from memory faster than each thread's slice of every row.
     wanted = threads if mode == tiling.STREAMED and typical(columns) < _LONG_ROW * threads else threads // max(tiles, 1)
-    most = min(wanted, typical(runs * steps) // _SHALLOWEST_PART)
+    depth = typical(runs * steps)
+    most = min(wanted, depth // _SHALLOWEST_PART, typical(rows * columns) * depth // tiling.LEAST_PIECE)
     return next((parts for parts in range(most, 1, -1) if cut % parts == 0), 1)
 
 

@@ -15,13 +15,13 @@ DIRECT = "direct"  # where it lies; its columns are adjacent
 STREAMED = "streamed"  # likewise, but a few of its long rows at a time, as hardware prefetchers like it
 DOT = "dot"  # where it lies; its depth is adjacent
 
+LEAST_PIECE = 100_000  # multiplications that are worth a thread's while
 LOCAL_ROWS = 288  # the most rows that share a locally packed panel; beyond it, all share one packing
 
 _SUMS_IN_FLIGHT = 10  # two FMA units, each five cycles deep
 _TALLEST_TILE = 8  # each row takes a general register
 _STREAMS = 8  # rows of a streamed operand in flight; more would collide in L1 where the stride is a power of two
 _PIECES_PER_THREAD = 4
-_LEAST_PIECE = 100_000  # multiplications
 _ROW_TILES = 16  # a packed panel is read from beyond L2 once for this many register tiles, at most
 # The parts of L2 that are given to a block of the left operand, a panel, and the block of sums.
 _LEFT_SHARE, _PANEL_SHARE, _SUMS_SHARE = 3 / 8, 1 / 8, 1 / 4
@@ -107,7 +107,7 @@ def choose_tiling(sizes: Sizes, reading: Reading, itemsize: int, target: Target)
     columns_first = mode == LOCAL or (sizes.columns > sizes.rows and not reading.stages_left)
     work = sizes.batches * max(sizes.rows, 4) * sizes.columns * sizes.runs * sizes.steps
     per_thread = 1 if mode == STREAMED or reading.stages_left else _PIECES_PER_THREAD
-    wanted = min(target.threads * per_thread, work // _LEAST_PIECE)
+    wanted = min(target.threads * per_thread, work // LEAST_PIECE)
     while target.threads > 1:
         pieces = sizes.batches * _ceil(sizes.rows, row_block) * _ceil(sizes.columns, column_block)
         if pieces >= wanted and (wanted < 2 or pieces % target.threads == 0 or pieces >= 8 * target.threads):
