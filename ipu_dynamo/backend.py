@@ -16,7 +16,7 @@ from ipu_dynamo.passes.checkpoints import save_random_draws
 from ipu_dynamo.passes.signature import drop_effect_tokens
 from ipu_dynamo.recurrent import loop_recurrent_layers
 from ipu_dynamo.segments import needs_host_between, run_in_segments
-from ipu_dynamo.torch_internals import TracingContext, aot_autograd, default_partition, outside_capture
+from ipu_dynamo.torch_internals import aot_autograd, default_partition, forward_metadata, outside_capture
 
 __all__ = ["backend"]
 
@@ -42,12 +42,11 @@ def backend(
     saved_strides: dict = {}
 
     def inference(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        metadata = TracingContext.get().fw_metadata
-        weights = set(metadata.static_input_indices) if freeze else set()
+        weights = set(forward_metadata().static_input_indices) if freeze else set()
         return compile_function(graph, Choices(frozen=sorted(weights - _written_inputs(graph))))
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        first_saved = TracingContext.get().fw_metadata.num_forward
+        first_saved = forward_metadata().num_forward
         return compile_function(graph, Choices(first_saved=first_saved, saved_strides=saved_strides))
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -92,7 +91,7 @@ def compile_function(
 def _symbols(module: fx.GraphModule) -> dict[str, str]:
     """For each run-time size, the Python expression that reads it from `args`."""
     places: list[tuple[Any, str]] = []
-    strides = []
+    strides: list[tuple[Any, str]] = []
     for number, node in enumerate(module.graph.find_nodes(op="placeholder")):
         value = node.meta.get("val")
         if isinstance(value, torch.Tensor):

@@ -24,7 +24,6 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
-    "TracingContext",
     "aot_autograd",
     "assert_size_stride",
     "attach_graph",
@@ -33,6 +32,7 @@ __all__ = [
     "default_partition",
     "empty_strided",
     "enable_python_dispatcher",
+    "forward_metadata",
     "latest_value",
     "outside_capture",
     "profiler_is_on",
@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 
-empty_strided = torch._C._dynamo.guards._empty_strided_cpu
+empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 assert_size_stride = torch._C._dynamo.guards.assert_size_stride
 profiler_is_on = torch._C._autograd._profiler_enabled
 
@@ -69,6 +69,11 @@ def python_text(expression: Any) -> str:
     from torch.utils._sympy.printers import PythonPrinter
 
     return PythonPrinter().doprint(expression)
+
+
+def forward_metadata() -> Any:
+    """What AOT autograd knows about the inputs and outputs of the graph that it is compiling."""
+    return TracingContext.get().fw_metadata
 
 
 def attach_graph(module: torch.fx.GraphModule, graph: torch.fx.Graph) -> None:

@@ -36,7 +36,7 @@ class Executable:
 
     def run(self, tensors: Sequence[Tensor]) -> None:
         """Run the plan once, with a contiguous host tensor for each of `streams`."""
-        addresses = []
+        addresses: list[int] = []
         for tensor, (dtype, count) in zip(tensors, self._expected, strict=True):
             if tensor.dtype is not dtype or tensor.numel() != count or not (tensor.is_contiguous() and tensor.is_cpu):
                 raise ValueError(

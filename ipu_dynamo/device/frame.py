@@ -26,7 +26,7 @@ class Frame:
     def __init__(self, encoding: Encoding, shared: Block, state: Block) -> None:
         self.encoding, self.program = encoding, encoding.program
         self._memory = _aligned_words(_REGISTERS + encoding.register_count)
-        self._words = words = memoryview(self._memory).cast("B").cast("q")
+        self._words = words = self._memory.data.cast("B").cast("q")
         self._address = self._memory.ctypes.data
         self._pack_addresses = struct.Struct(f"{self.program.host_tensors}q").pack_into
         self._enter = runner().enter
@@ -59,7 +59,7 @@ class Frame:
 
     def run(self, addresses: Sequence[int], seed: int) -> None:
         words = self._words
-        self._pack_addresses(self._memory, _FIRST_HOST_TENSOR, *addresses)
+        self._pack_addresses(words, _FIRST_HOST_TENSOR, *addresses)
         words[_REGISTERS + p.SEED] = seed
         words[_POSITION] = 0
         self._enter(self._address)

@@ -74,7 +74,9 @@ class LoadedProgram:
         listeners = list(LISTENERS)
         if not self.is_prepared:
             preparation = self._new_frame(Encoding(self.program, self.program.preparation))
-            self._run(preparation, addresses, (self.program.preparation_bytes, *sizes[1:]), seed, threads.team_size())
+            self._run(
+                preparation, addresses, (int(self.program.preparation_bytes), *sizes[1:]), seed, threads.team_size()
+            )
             self.is_prepared = True
         timed = any(listener.times_kernels for listener in listeners)
         if timed not in self._encodings:

@@ -40,7 +40,7 @@ def addressable(x: Lazy, order: list[int]) -> View:
 def lower_on_host(node: fx.Node, args: Any, kwargs: Any) -> Any:
     lowering = current()
     leaves, structure = pytree.tree_flatten((args, kwargs))
-    traced = pytree.tree_leaves(fx.map_arg((node.args, node.kwargs), lambda operand: _Boxed(operand.meta.get("val"))))
+    traced = pytree.tree_leaves((node.args, node.kwargs))
     passed = [number for number, leaf in enumerate(leaves) if isinstance(leaf, (Lazy, Poly, Expr))]
     arguments = tuple(_argument(leaves[number], traced[number]) for number in passed)
     decoders = [_decoder(leaves[number], node) for number in passed]
@@ -68,17 +68,10 @@ def lower_on_host(node: fx.Node, args: Any, kwargs: Any) -> Any:
     )
 
 
-class _Boxed:
-    """Keeps a traced value whole while a tree is flattened."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-def _argument(leaf: Lazy | Poly | Expr, traced: _Boxed) -> Any:
+def _argument(leaf: Lazy | Poly | Expr, traced: fx.Node) -> Any:
     if isinstance(leaf, Lazy):
         # Some of PyTorch's kernels give different answers, or none, for other strides than they were traced with.
-        return addressable(leaf, eager_order(traced.value))
+        return addressable(leaf, eager_order(traced.meta["val"]))
     return leaf if isinstance(leaf, Poly) else of_type(IndexValue, descendants(leaf))[0].index
 
 

@@ -69,7 +69,7 @@ def is_used(position: int) -> bool:
 
 def operand_type() -> torch.dtype:
     """The type that eager promotes the node's first two operands to."""
-    values = [arg.meta["val"] if isinstance(arg, fx.Node) else arg for arg in current().node.args[:2]]
+    values: list[Any] = [arg.meta["val"] if isinstance(arg, fx.Node) else arg for arg in current().node.args[:2]]
     values = [(0.0 if isinstance(v, torch.SymFloat) else 0) if isinstance(v, SYMBOLIC_TYPES) else v for v in values]
     return torch.result_type(values[0], values[-1])
 

@@ -65,7 +65,7 @@ def iterate(step: Step, initial: Sequence[Lazy], fixed: Sequence[Lazy] = (), res
     axes, views = axes_for(shape), [current().allocate(shape, x.dtype) for x in initial[:results]]
     state = tuple(Local(x.dtype, f"state{number}") for number, x in enumerate(initial))
     condition, following = step(*state, *(x.sample() for x in fixed))
-    following = tuple(as_expr(value, variable.dtype) for value, variable in zip(following, state, strict=True))
+    updates = tuple(as_expr(value, variable.dtype) for value, variable in zip(following, state, strict=True))
     targets = tuple(view[positions(axes)] for view in views)
-    current().add(Iteration(axes, state, tuple(x.sample() for x in initial), condition, following, targets))
+    current().add(Iteration(axes, state, tuple(x.sample() for x in initial), condition, updates, targets))
     return [stored(view) for view in views]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 
 from ipu_dynamo.lowering.kernels.packing import pack_panel
@@ -112,10 +110,12 @@ class _Block:
 
     def _through_scratch(self, load: Load) -> Load:
         """Transpose the tile's part of a load in registers, which is several times faster than gathering it."""
-        vectors = -(-min(_TRANSPOSE_BLOCK, _at_most(self.columns.extent)) // self.lanes)
+        extent = self.columns.extent
+        widest = min(_TRANSPOSE_BLOCK, extent) if isinstance(extent, int) else _TRANSPOSE_BLOCK
+        vectors = -(-widest // self.lanes)
         shape = TileShape(1, vectors, self.lanes)
         block = Block(self.k.scratch(self.row_block * shape.columns, load.dtype), 0, shape.columns)
-        columns = self.first_column, self.columns.extent
+        columns = self.first_column, extent
         pack_panel(self.k, shape, lambda _, i, j: substitute(load, self._at(i, j)), (1, self.row_count), columns, block)
         return block.buffer[(self.rows.index - self.first_row) * block.stride + self.columns.index - self.first_column]
 
@@ -132,10 +132,6 @@ class _Block:
                     for column, width in k.vector_loop(column_count, self.width):
                         _Row(k, nest, self._at(row, self.first_column + column), width, 1).emit()
         return product(self.grid)
-
-
-def _at_most(extent: Index) -> float:
-    return extent if isinstance(extent, int) else math.inf
 
 
 class _Row:

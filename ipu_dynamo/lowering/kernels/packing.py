@@ -56,8 +56,8 @@ def pack_panel(
                 for i, row in enumerate([k.let(row) for row in rows]):
                     store(*place(quad * 4 + i), offset + lane(shape.lanes), row)
             if length % 4 != 0:
-                with k.loop(length, length // 4 * 4) as position, k.loop(shape.lanes) as i:
-                    store(*place(position), offset + i, source(*place(position), clamped(offset + i)))
+                with k.loop(length, length // 4 * 4) as position, k.loop(shape.lanes) as j:
+                    store(*place(position), offset + j, source(*place(position), clamped(offset + j)))
 
     if is_adjacent(lambda column: source(0, 0, column)):
         whole = is_less(first + shape.columns - 1, count)

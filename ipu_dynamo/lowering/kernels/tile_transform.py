@@ -58,7 +58,7 @@ def _multiplied(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
         if all(abs(x) == abs(y) for x, y in zip(a, b)):
             columns[j : j + 2] = [x * (x == y) for x, y in zip(a, b)], [x * (x != y) for x, y in zip(a, b)]
             values[j : j + 2] = values[j] + values[j + 1], values[j] - values[j + 1]
-    rows, results = list(zip(*columns)), []
+    rows, results = [list(row) for row in zip(*columns)], []
     while rows:
         a = rows.pop(0)
         if rows and all(abs(x) == abs(y) for x, y in zip(a, rows[0])):
@@ -118,8 +118,10 @@ class TiledResult(WithEpilogue):
                 for j, value in enumerate(row):
                     k.store(values, (i * size + j) * _CHANNEL_BLOCK + channel, value)
         inside = k.block_length(top, size, self.axes[1].extent), k.block_length(left, size, self.axes[2].extent)
-        with k.loops(inside) as (i, j):
+        with k.loops(inside) as (down, across):
             for channel, _ in k.vector_loop(channels, lanes):
-                at = dict(zip(self.axes, (image, top + i, left + j, first + channel)))
-                run_statements(k, self.statements, at, {self.sums: values[(i * size + j) * _CHANNEL_BLOCK + channel]})
+                at = dict(zip(self.axes, (image, top + down, left + across, first + channel)))
+                run_statements(
+                    k, self.statements, at, {self.sums: values[(down * size + across) * _CHANNEL_BLOCK + channel]}
+                )
         return product(grid)

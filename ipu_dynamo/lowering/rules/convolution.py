@@ -139,6 +139,7 @@ def weight_gradient(x: Lazy, gradient: Lazy, windows: Sequence[Window], groups: 
     else:
         # The sum runs over the batch and the outputs. Its inner loop takes them all if they are evenly spaced.
         summed = [0, *range(3, 3 + count)]
+        runs: Index
         if product(outputs) == 1 or (all((w.taps, w.stride, w.before) == (1, 1, 0) for w in windows) and not x.halos):
             runs, steps = 1, batch * product(outputs)
         else:

@@ -70,14 +70,12 @@ def _joinings(host: Fused, nest: Nest) -> Iterator[Fused]:
         theirs += loads_in(tuple(s.value for s in host.statements))
     for load in loads_in(statement.value):
         for access in theirs:
-            if access.buffer is load.buffer:
-                joined = (
-                    _as_epilogue(host, access, nest, load)
-                    if isinstance(host, WithEpilogue)
-                    else _in_nest(host, access, nest, load)
-                )  # type: ignore[arg-type]
-                if joined is not None:
-                    yield joined
+            if access.buffer is not load.buffer:
+                continue
+            if isinstance(host, WithEpilogue) and (extended := _as_epilogue(host, access, nest, load)):
+                yield extended
+            if isinstance(host, Nest) and (joined := _in_nest(host, access, nest, load)):
+                yield joined
 
 
 def _reads_what_it_writes(work: Fused) -> bool:
@@ -102,7 +100,8 @@ def _as_epilogue(host: WithEpilogue, access: Load, nest: Nest, load: Load) -> Wi
     pieces = None if nest.inner else common_pieces(access.index, host.result_axes, load.index, nest.outer)
     if pieces is None:
         return None
-    values, below = [], {}
+    values = []
+    below: dict[Axis, Index] = {}
     for number, piece in enumerate(pieces):
         value = piece.first.index // below.get(piece.first, 1)
         below[piece.first] = below.get(piece.first, 1) * piece.extent

@@ -18,13 +18,13 @@ def mapped_variables(plan: Plan) -> dict[str, Receive | Send]:
         alone = plan.replicas == 1 and uses[transfer.stream] == 1 and writes[transfer.variable] == 1
         return transfer.stream.mapped and alone and transfer.variable not in plan.state
 
-    receives = [transfer for transfer in transfers if isinstance(transfer, Receive)]
-    return {each.variable: each for each in (*receives, *_sends_of_results(plan.steps)) if is_mappable(each)}
+    candidates: list[Receive | Send] = [transfer for transfer in transfers if isinstance(transfer, Receive)]
+    return {each.variable: each for each in [*candidates, *_sends_of_results(plan.steps)] if is_mappable(each)}
 
 
 def _sends_of_results(steps: Sequence[Step]) -> Iterator[Send]:
     """The sends that run once for each time that their variable is computed, in the stream's own dtype."""
-    computed = {}
+    computed: dict[str, object] = {}
     for step in steps:
         if isinstance(step, Compute):
             computed |= {name: (tuple(value.shape), value.dtype) for name, value in step.results().items()}
