@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,8 +46,11 @@ def storage_owner(node: fx.Node) -> fx.Node:
         node = source.args[0]  # type: ignore[assignment]
 
 
-def extract_signature(graph: fx.Graph, first_saved: int | None) -> Signature:
-    """Rewrite the graph to return the owners of its results and the new values of its inputs, and nothing else."""
+def extract_signature(graph: fx.Graph, first_saved: int | None, relaid: Collection[str] = ()) -> Signature:
+    """Rewrite the graph to return the owners of its results and the new values of its inputs, and nothing else.
+
+    The inputs named in `relaid` arrive in another layout than was traced, so no result can be a view of them.
+    """
     inputs = {node: number for number, node in enumerate(graph.find_nodes(op="placeholder"))}
     returned: list[Any] = list(graph.output_node().args[0])  # type: ignore[arg-type]
     owners = {node: storage_owner(node) for node in returned if _is_tensor(node)}
@@ -58,7 +62,7 @@ def extract_signature(graph: fx.Graph, first_saved: int | None) -> Signature:
         if not _is_tensor(node):
             return node.meta.get("val") if isinstance(node, fx.Node) else node
         owner, meta = owners[node], node.meta["val"]
-        if owner in inputs:
+        if owner in inputs and owner.name not in relaid:
             return Output(node.name, meta, True, inputs[owner], owner.meta["val"])
         is_free = owner not in visible and not meta.is_complex()
         if is_free or (sharers[owner] == 1 and _is_dense(meta) and not meta.is_conj()):

@@ -68,8 +68,11 @@ def page(verdicts, samples):
         "An entry is captured if the `aot_eager` backend matches eager on one of them with no graph break, "
         "and right if we match on all such samples. Of random and uninitialized results, only shapes and dtypes are "
         "compared. `strided` uses non-contiguous inputs, `dynamic` symbolic sizes, and `errors` input that must raise.",
+        "Run counts the entries that were tried. Where a sweep was stopped early, they are a seeded random choice.",
         shares(verdicts),
-        "## Known to be wrong",
+        "## Known to differ from eager",
+        "Among equal values, `topk`, `kthvalue`, `mode` and an unstable `sort` may return other indices than eager "
+        "does. PyTorch leaves that choice open.",
         "\n".join(faults) or "None of the cases above.",
         "## With a host call, in float32",
         "\n".join(["| Entry | Left to the host |", "|---|---|", *hosted]),

@@ -25,3 +25,14 @@ def test_a_singular_matrix_raises():
 def test_integer_powers(dtype):
     bases, exponents = torch.arange(-4, 5, dtype=dtype)[:, None], torch.arange(-3, 70, dtype=dtype)
     assert_matches_eager(lambda x, n: (x**n, x**5, 2**n, x**2.0), bases, exponents)
+
+
+def test_take_with_a_0d_index():
+    assert_matches_eager(lambda x, index: x.take(index), torch.randn(3, 4), torch.tensor(-5), dynamic=True)
+
+
+def test_gradient_through_a_size_that_depends_on_the_data():
+    def program(x):
+        return x.masked_select(x > 0)
+
+    assert_matches_eager(program, torch.randn(9), gradients=True, host_ops=("masked_select", "masked_scatter"))

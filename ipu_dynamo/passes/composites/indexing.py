@@ -11,6 +11,12 @@ from ipu_dynamo.passes.composites.table import composite
 aten = torch.ops.aten
 
 
+@composite(aten.take.default)
+def take(x: Tensor, index: Tensor) -> Tensor:
+    """Torch's decomposition reads a 0-d index on the host."""
+    return x.flatten()[index.flatten()].view(index.shape)
+
+
 @composite(aten.put.default)
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     if index.numel() != source.numel():
