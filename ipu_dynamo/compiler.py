@@ -68,7 +68,7 @@ def compile_graph(module: fx.GraphModule, choices: Choices) -> tuple[Program, In
 
     with _compiling():
         module = _stamped_copy(module, 0)
-        signature = extract_signature(module.graph, choices.first_saved)
+        signature = extract_signature(module.graph, choices.first_saved, choices.arriving_strides)
         optimize(module)
         return lower_function(module, signature, choices)
 

@@ -30,6 +30,11 @@ class Choices:
     first_saved: int | None = None  # outputs from here on go only to the backward graph, so any layout will do
     saved_strides: dict[str, Shape] | None = None  # by node: a forward graph fills this in, and its backward reads it
 
+    @property
+    def arriving_strides(self) -> Mapping[str, Shape]:
+        """Of the inputs whose layout an earlier graph chose."""
+        return self.saved_strides or {} if self.first_saved is None else {}
+
 
 def lower_function(module: fx.GraphModule, signature: Signature, choices: Choices) -> tuple[Program, Interface]:
     lowering = Lowering(current_target())
@@ -79,8 +84,7 @@ class _FunctionLowering:
         meta = node.meta.get("val")
         if not isinstance(meta, torch.Tensor):
             return to_scalar(meta) if isinstance(meta, SYMBOLIC_TYPES) else meta
-        chosen = self.choices.saved_strides if self.choices.first_saved is None else None
-        strides = (chosen or {}).get(node.name) or to_shape(meta.stride())
+        strides = self.choices.arriving_strides.get(node.name) or to_shape(meta.stride())
         self.views[number] = view = host_view(f"in{number}", meta.dtype, to_shape(meta.shape), strides)
         if number in self.choices.frozen and isinstance(view.buffer.size, int):
             self.lowering.levels[view.buffer] = FROZEN

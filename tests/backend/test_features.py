@@ -155,3 +155,17 @@ def test_distributed_data_parallel(tmp_path, monkeypatch):
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def test_a_gradient_that_is_a_view_of_a_saved_tensor():
+    class Stashed(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x.t().contiguous().exp())
+            return x.sum()
+
+        @staticmethod
+        def backward(context, gradient):
+            return context.saved_tensors[0].t()
+
+    assert_matches_eager(Stashed.apply, torch.randn(3, 5), gradients=True)
