@@ -15,13 +15,13 @@ from typing import Any
 
 import torch
 
-from scripts.benchmarks import CACHE, compile_time, costs, machine, tables
+from scripts.benchmarks import CACHE, compile_time, costs, endurance, machine, tables
 from scripts.benchmarks.runners import OURS, RUNNERS
 from scripts.benchmarks.speed import race
 from scripts.benchmarks.workloads import INFERENCE, KERNELS, TRAINING, WORKLOADS
 
 RACES = {"inference": INFERENCE, "training": TRAINING, "kernels": KERNELS}
-SECTIONS = [*RACES, "overhead", "memory", "half", "first-call", "scaling"]
+SECTIONS = [*RACES, "overhead", "memory", "half", "first-call", "scaling", "lengths", "endurance"]
 # The sections that compile everything afresh take only a few workloads, unless others are named.
 HALF = ["mlp-1", "mlp-64", "minilm-1x16"]
 FIRST_CALL = ["mlp-64", "minilm-1x16", "train-mlp"]
@@ -64,6 +64,12 @@ def run_section(section: str, arguments: argparse.Namespace, host: machine.Machi
     if section == "first-call":
         times = compile_time.first_calls(list(chosen(WORKLOADS, FIRST_CALL)), runners)
         return times, tables.grid("Seconds", times)
+    if section == "lengths":
+        times = compile_time.varying_lengths()
+        return times, tables.grid("Seconds", times)
+    if section == "endurance":
+        growth = endurance.growth()
+        return growth, tables.grid("Growth", growth)
     growth = compile_time.scaling()
     return growth, tables.grid("Compiling", growth)
 

@@ -50,6 +50,24 @@ def scaling() -> dict[str, dict[str, float]]:
     return results
 
 
+def varying_lengths() -> dict[str, dict[str, float]]:
+    """The time for a hundred different sequence lengths, compiles included."""
+    results = {}
+    for name in ("compile", "inductor"):
+        with tempfile.TemporaryDirectory() as cache:
+            results[name] = _in_new_process(cache, _varying_lengths, name)
+    return results
+
+
+def _varying_lengths(name: str) -> dict[str, float]:
+    _first_call(name, START_UP)
+    model = torch.compile(Gpt(layers=2).eval(), backend="ipu" if name in OURS else name)
+    batches = [torch.randint(1024, (4, length)) for length in (torch.randperm(100) + 20).tolist()]
+    with torch.no_grad():
+        first, again = (seconds_for(lambda: [model(ids)[0].shape for ids in batches]) for _ in range(2))
+    return {"with compiles": first, "again": again}
+
+
 def _in_new_process(cache: str, function: Callable[..., Any], *args: Any) -> Any:
     settings = {
         "XDG_CACHE_HOME": cache,
