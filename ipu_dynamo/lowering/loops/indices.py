@@ -21,7 +21,7 @@ class Atom(Node):
     def sort_key(self) -> str:
         return repr(self)
 
-    @cached_property
+    @property  # caching it would keep both nodes alive for ever, through the table of interned nodes
     def index(self) -> Poly:
         return Poly((((self,), 1),))
 
