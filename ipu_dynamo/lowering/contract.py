@@ -7,7 +7,7 @@ from ipu_dynamo.lowering.kernels import tiling
 from ipu_dynamo.lowering.kernels.packing import Pack
 from ipu_dynamo.lowering.kernels.product import Product, ProductAxes
 from ipu_dynamo.lowering.kernels.register_tile import TileShape
-from ipu_dynamo.lowering.kernels.statements import Statement, is_adjacent_along
+from ipu_dynamo.lowering.kernels.statements import Statement, is_adjacent_along, strides_in_vector
 from ipu_dynamo.lowering.lazy import Lazy, full, stored
 from ipu_dynamo.lowering.loops.expressions import Expr, Load, compute_type, loads_in
 from ipu_dynamo.lowering.loops.indices import (
@@ -131,7 +131,7 @@ def _step_bytes(load: Load, axes: ProductAxes) -> int:
 
 def _is_worth_staging(left: Load, axes: ProductAxes, shape: TileShape) -> bool:
     """A transposed left operand, as in a weight gradient, would cost a cache line for every step."""
-    is_transposed = axes.row in left.leaves and _is_adjacent(left, axes.row, shape.lanes)
+    is_transposed = strides_in_vector([left.index], axes.row, shape.lanes) == [1]
     return (
         is_transposed and _step_bytes(left, axes) >= _SHORT_STRIDE // 2 and typical(axes.column.extent) > shape.columns
     )

@@ -75,12 +75,17 @@ class WithEpilogue(Fused):
         return leaves_of(self.parts[2:])
 
 
-def is_adjacent_along(indices: Sequence[Index], axis: Axis, width: int = 1) -> bool:
-    """Whether vectors along `axis` need no gather or scatter. `width` is what they are aligned to."""
+def strides_in_vector(indices: Sequence[Index], axis: Axis, width: int = 1) -> list[Index | None]:
+    """How far each index moves from lane to lane of a vector along `axis`. `width` is what vectors are aligned to."""
     probe = Axis("probe", width) if width > 1 else axis
     if width > 1:
         indices = substitute(tuple(indices), {axis: Axis("vector", axis.extent).index * width + probe.index})
-    return all(stride_along(index, probe) in (0, 1) for index in indices)
+    return [stride_along(index, probe) for index in indices]
+
+
+def is_adjacent_along(indices: Sequence[Index], axis: Axis, width: int = 1) -> bool:
+    """Whether vectors along `axis` need no gather or scatter."""
+    return all(stride in (0, 1) for stride in strides_in_vector(indices, axis, width))
 
 
 def forward(value: Expr, known: Mapping[Buffer, Expr]) -> Expr:
