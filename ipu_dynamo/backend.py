@@ -15,7 +15,7 @@ from ipu_dynamo.lowering.sizes import FUNCTIONS, SYMBOLIC_TYPES
 from ipu_dynamo.passes.checkpoints import save_random_draws
 from ipu_dynamo.passes.signature import drop_effect_tokens
 from ipu_dynamo.recurrent import loop_recurrent_layers
-from ipu_dynamo.segments import needs_host_between, run_in_segments
+from ipu_dynamo.segments import guard_storage_offsets, needs_host_between, run_in_segments
 from ipu_dynamo.torch_internals import aot_autograd, default_partition, forward_metadata, outside_capture
 
 __all__ = ["backend"]
@@ -85,7 +85,8 @@ def compile_function(
     program, interface = compile_graph(module, choices)
     frozen = [number for number in choices.frozen if number in interface.inputs] if program.preparation else []
     with outside_capture():
-        return DeviceFunction(program, interface, module, _symbols(module), FUNCTIONS, frozen, not is_guarded)
+        function = DeviceFunction(program, interface, module, _symbols(module), FUNCTIONS, frozen, not is_guarded)
+    return guard_storage_offsets(module, function)
 
 
 def _symbols(module: fx.GraphModule) -> dict[str, str]:

@@ -75,6 +75,25 @@ def _leaves_its_input(node: fx.Node) -> bool:
     return view.storage_offset() < base.storage_offset() or end(view) > end(base)
 
 
+def guard_storage_offsets(module: fx.GraphModule, compiled: Boxed) -> Boxed:
+    """An offset given to `as_strided` counts from the start of the storage, and Dynamo lets an argument move in it."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    views = module.graph.find_nodes(op="call_function", target=aten.as_strided.default)
+    owners = {storage_owner(node) for node in views if len(node.args) > 3 or node.kwargs}
+    offsets = {number: node.meta["val"].storage_offset() for number, node in enumerate(inputs) if node in owners}
+    offsets = {number: offset for number, offset in offsets.items() if isinstance(offset, int)}
+    if not offsets:
+        return compiled
+    on_host = _in_stages(module, [_host_stage(node) for node in module.graph.nodes if node.op == "call_function"])
+
+    def run(args: list[Any]) -> Sequence[Any]:
+        as_traced = all(args[number].storage_offset() == offset for number, offset in offsets.items())
+        return (compiled if as_traced else on_host)(args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
 def needs_host_between(module: fx.GraphModule) -> bool:
     return any(map(_needs_host, module.graph.nodes))
 
@@ -95,6 +114,10 @@ def run_in_segments(module: fx.GraphModule, compile_segment: Callable[[fx.GraphM
     for is_host, group in groupby(calls, on_host.__getitem__):
         run = list(group)
         stages += list(map(_host_stage, run)) if is_host else [_device_stage(module, run, compile_segment)]
+    return _in_stages(module, stages)
+
+
+def _in_stages(module: fx.GraphModule, stages: Sequence[Callable[[dict[fx.Node, Any]], None]]) -> Boxed:
     inputs = module.graph.find_nodes(op="placeholder")
     attributes = {node: operator.attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")}
 

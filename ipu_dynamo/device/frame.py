@@ -33,6 +33,7 @@ class Frame:
         self._quotas = _aligned_words(0)
         self._shared, self._state = shared.address, state.address
         self.setting: object = None
+        self.own_arena: Block | None = None
         self.host_calls: list[HostCallTime] = []
         self.native_calls = 1
 

@@ -1,5 +1,6 @@
 """A Program with its memory, ready to be called from any thread."""
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -14,6 +15,8 @@ from ipu_dynamo.device.memory import ARENAS, Block, require_memory
 from ipu_dynamo.device.runner import Slot
 from ipu_dynamo.torch_internals import profiler_is_on
 
+_SMALL_ARENA = 256 * 1024  # a tiny program keeps its own, and so has nothing to set up for a call
+
 
 class LoadedProgram:
     def __init__(self, program: p.Program, source: object) -> None:
@@ -25,8 +28,13 @@ class LoadedProgram:
         self._shared, self._state = Block(program.shared_bytes), Block(state_bytes)
         self._encodings = {False: Encoding(program, program.steps)}  # by whether kernels are timed
         self._is_parallel = self._encodings[False].is_parallel
+        is_static = (
+            not program.sizes and isinstance(program.arena_bytes, int) and isinstance(program.scratch_bytes, int)
+        )
+        self._is_fixed = is_static and not self._is_parallel
         self._idle: list[Frame] = []
         self.last_frame: Frame | None = None
+        self._preparing = threading.RLock()
         self.is_prepared = not program.preparation
         # The pool's arenas may have grown for this program's sake. Whoever needs one next maps it again.
         weakref.finalize(self, ARENAS.clear)
@@ -49,14 +57,21 @@ class LoadedProgram:
             frame = self._idle.pop()
         except IndexError:
             frame = self._new_frame(self._encodings[False])
-        self._run(frame, addresses, sizes, seed, threads.team_size() if self._is_parallel else 1)
+        if frame.own_arena is not None and frame.setting is not None:
+            frame.run(addresses, seed)
+            self.last_frame = frame
+        else:
+            self._run(frame, addresses, sizes, seed, threads.team_size() if self._is_parallel else 1)
         self._idle.append(frame)
 
     def _new_frame(self, encoding: Encoding) -> Frame:
         return Frame(encoding, self._shared, self._state)
 
     def _run(self, frame: Frame, addresses: Sequence[int], sizes: Sequence[int], seed: int, team: int) -> None:
-        arena = ARENAS.take(sizes[0] + self._private_bytes + sizes[1] * team)
+        needed = sizes[0] + self._private_bytes + sizes[1] * team
+        if frame.own_arena is None and needed <= _SMALL_ARENA and self._is_fixed and team == 1:
+            frame.own_arena = Block(needed)
+        arena = frame.own_arena or ARENAS.take(needed)
         try:
             setting = sizes, arena.address, team
             if frame.setting != setting:
@@ -65,19 +80,21 @@ class LoadedProgram:
             frame.run(addresses, seed)
             self.last_frame = frame
         finally:
-            ARENAS.give_back(arena)
+            if arena is not frame.own_arena:
+                ARENAS.give_back(arena)
 
     def _call_with_care(
         self, addresses: Sequence[int], sizes: Sequence[int], seed: int, traffic: Callable[[Frame], list[Traffic]]
     ) -> None:
         """The first call, and those that someone is watching."""
         listeners = list(LISTENERS)
-        if not self.is_prepared:
-            preparation = self._new_frame(Encoding(self.program, self.program.preparation))
-            self._run(
-                preparation, addresses, (int(self.program.preparation_bytes), *sizes[1:]), seed, threads.team_size()
-            )
-            self.is_prepared = True
+        with self._preparing:
+            if not self.is_prepared:
+                preparation = self._new_frame(Encoding(self.program, self.program.preparation))
+                self._run(
+                    preparation, addresses, (int(self.program.preparation_bytes), *sizes[1:]), seed, threads.team_size()
+                )
+                self.is_prepared = True
         timed = any(listener.times_kernels for listener in listeners)
         if timed not in self._encodings:
             self._encodings[timed] = Encoding(self.program, self.program.steps, timed)

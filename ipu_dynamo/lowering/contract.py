@@ -48,7 +48,7 @@ def contract(left: Lazy, right: Lazy, batch_inside: bool = False) -> Lazy:
         return _in_parts(left, right, parts)
     if mode == tiling.PACKED:
         # Few rows are bound by the traffic in weights, so half types stay narrow for them.
-        element = _packed(element if typical(axes.row.extent) <= _FEW_ROWS else element.to(dtype), axes, shape)
+        element = _packed(element if typical(axes.row.extent) <= shape.lanes else element.to(dtype), axes, shape)
     elif mode == tiling.DOT:
         shape = tiling.dot_tile(dtype, current().target)
     return _product(axes, left_load, element, mode, shape, batch_inside)

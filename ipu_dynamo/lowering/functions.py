@@ -48,7 +48,8 @@ def lower_function(module: fx.GraphModule, signature: Signature, choices: Choice
         )
         tasks = close_block(lowering)
         used = {buffer for task in (*tasks, *lowering.preparation) for buffer in task.work.buffers()}
-        passed = {number: view for number, view in builder.views.items() if view.buffer in used}
+        viewed = {output.base for output in outputs if isinstance(output, Alias) and output.of_input and output.view}
+        passed = {number: view for number, view in builder.views.items() if view.buffer in used or number in viewed}
         program = assemble(lowering, tasks, [view.buffer for view in (*passed.values(), *builder.allocated)])
     inputs = {number: _allocation(view) for number, view in passed.items()}
     return program, Interface(inputs, tuple(signature.writes), tuple(map(_allocation, builder.allocated)), outputs)

@@ -169,3 +169,23 @@ def test_a_gradient_that_is_a_view_of_a_saved_tensor():
             return context.saved_tensors[0].t()
 
     assert_matches_eager(Stashed.apply, torch.randn(3, 5), gradients=True)
+
+
+def test_cond_may_return_a_constant():
+    def function(flag, x):
+        return torch.cond(flag, lambda x: (x.sin(), 2), lambda x: (x.cos(), 2), (x,))
+
+    assert_matches_eager(function, torch.tensor(False), torch.randn(3))
+
+
+def test_a_host_result_is_viewed_by_its_real_strides():
+    assert_matches_eager(lambda x: torch.unique(x.round(), dim=1)[1], torch.randn(4, 6), host_ops=["unique_dim"])
+
+
+def test_as_strided_counts_from_the_storage_wherever_the_argument_starts():
+    def function(x):
+        return x.as_strided((3,), (1,), 5) * 2
+
+    compiled, storage = torch.compile(function, backend="ipu"), torch.randn(20)
+    for start in (3, 4, 3):
+        assert_same(compiled(storage[start : start + 10]), function(storage[start : start + 10]))

@@ -40,3 +40,7 @@ def test_bias_activation_and_residual_are_the_matmuls_epilogue(check_kernel):
         return torch.nn.functional.gelu(x @ w + bias) + x
 
     assert kinds(check_kernel(layer, torch.randn(3, 20, 64), torch.randn(64, 64), torch.randn(64))) == ["product"]
+
+
+def test_a_transposed_operand_whose_rows_repeat(check_kernel):
+    check_kernel(lambda x, y: x.t().repeat_interleave(16, 0) @ y, torch.randn(40, 32), torch.randn(40, 200))

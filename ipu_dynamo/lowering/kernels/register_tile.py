@@ -138,7 +138,7 @@ def _multiply_routine(
                 with k.loop(rounds) as turn:
                     for step in range(_UNROLL):
                         tile.step(start, run, turn * _UNROLL + step)
-                    for _ in range(_ROWS_FETCHED):
+                    for _ in range(_ROWS_FETCHED if height > 1 else 0):  # one row is a stream that the CPU follows
                         for offset in range(0, shape.columns * panel_dtype.itemsize, CACHE_LINE):
                             k.call("prefetch", cursor + offset)
                         k.assign(cursor, cursor + advance)

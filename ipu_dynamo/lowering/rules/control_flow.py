@@ -11,10 +11,11 @@ from ipu_dynamo.lowering.context import Unsupported, current
 from ipu_dynamo.lowering.graph import lower_graph, write_back
 from ipu_dynamo.lowering.host import addressable
 from ipu_dynamo.lowering.lazy import Lazy, assign, full, stored
+from ipu_dynamo.lowering.loops.expressions import Buffer
 from ipu_dynamo.lowering.loops.indices import Index, Symbol
 from ipu_dynamo.lowering.registry import READS_MEMORY, expected, lowers
 from ipu_dynamo.lowering.schedule.block import close_block, open_block
-from ipu_dynamo.lowering.work import VARIABLE, BranchWork, BreakWork, LoopWork, Task, View
+from ipu_dynamo.lowering.work import STATE, VARIABLE, BranchWork, BreakWork, LoopWork, Task, View
 from ipu_dynamo.program import Origin
 
 higher_order = torch.ops.higher_order
@@ -48,8 +49,11 @@ def _loop(count: Index) -> Iterator[tuple[Index, list[Task]]]:
     yield counter.index, body
     lowering.counters.pop()
     del lowering.levels[counter]
-    lowering.add(LoopWork(tuple(body), counter, count))
-    for buffer in LoopWork(tuple(body), counter, count).outputs():
+    # Ctrl-C may stop a loop that might never end, unless that could leave the device's state half written.
+    has_state = any(isinstance(leaf, Buffer) and leaf.kind == STATE for leaf in lowering.levels)
+    loop = LoopWork(tuple(body), counter, count, count == _UNBOUNDED and lowering.replicas == 1 and not has_state)
+    lowering.add(loop)
+    for buffer in loop.outputs():
         lowering.levels[buffer] = lowering.depth
 
 
@@ -96,11 +100,15 @@ def cond(predicate: Any, then: fx.GraphModule, otherwise: fx.GraphModule, operan
     predicate = predicate.reshape(()) if isinstance(predicate, Lazy) else full((), predicate, torch.bool)
     condition = addressable(predicate.to(torch.bool), [])
     metas = lowering.node.meta["val"]
-    results = [None if meta is None else lowering.allocate(*expected(n), kind=VARIABLE) for n, meta in enumerate(metas)]
+    results = {
+        n: lowering.allocate(*expected(n), kind=VARIABLE) for n, meta in enumerate(metas) if torch.is_tensor(meta)
+    }
     bodies = []
     for graph in (then, otherwise):
         open_block(lowering)
-        write_back([(view, x) for view, x in zip(results, lower_graph(graph, _kept(operands))) if view is not None])
+        values = lower_graph(graph, _kept(operands))
+        write_back([(view, values[number]) for number, view in results.items()])
         bodies.append(close_block(lowering))
     lowering.add(BranchWork(bodies[0], bodies[1], condition))
-    return [view and stored(view) for view in results]
+    # A number that depended on the branch would be a size that depends on data, and never reach this rule.
+    return [stored(results[number]) if number in results else value for number, value in enumerate(values)]
