@@ -50,7 +50,7 @@ def race(workload: Workload, names: Collection[str], rounds: int) -> Race:
 
     @functools.cache
     def nudged() -> list[list[Tensor]]:
-        """Eager on inputs moved by an ulp. One ReLU that flips in a first step changes the third step's loss by 2e-3."""
+        """Eager on inputs moved by an ulp. A ReLU that flips in the first step moves the third loss by 2e-3."""
         moved = [tuple(map(_nudge, inputs)) for _ in range(NUDGES)]
         return [results_of(RUNNERS["eager"](workload, copy.deepcopy(model), each)) for each in moved]
 
