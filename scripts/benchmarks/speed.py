@@ -26,7 +26,7 @@ NUDGES = 8
 
 @dataclass
 class Race:
-    """One workload's results. A contestant that failed, or gave a wrong result, has no time."""
+    """One workload's results. A wrong result of ours has no time. A peer's is noted, and still has to be beaten."""
 
     flops: int
     least_bytes: int
@@ -73,9 +73,9 @@ def race(workload: Workload, names: Collection[str], rounds: int) -> Race:
             result.errors[name] = _relative_error(actual, expected)
             if result.errors[name] > TOLERANCE and training:
                 result.errors[name] = min(_relative_error(actual, other) for other in nudged())
-            if result.errors[name] <= TOLERANCE:
+            if result.errors[name] <= TOLERANCE or name not in OURS:
                 calls[name] = call
-            else:
+            if not result.errors[name] <= TOLERANCE:
                 result.failures[name] = f"wrong by {result.errors[name]:.1e}"
         result.seconds = interleave(calls, rounds)
     return result

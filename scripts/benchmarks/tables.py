@@ -45,6 +45,9 @@ def speeds(races: Races, machine: Machine) -> str:
         rows.append([workload, *times, _won(against_best.get(workload)), _won(against_inductor.get(workload)), *limits])
     header = ["ms per call", *names, "executor / best peer", "compile / inductor", "of FMA peak", "of bandwidth"]
     notes = [f"\n{w}, {n}: left to the host: {ops}" for w, race in races.items() for n, ops in race.host_ops.items()]
+    notes += [
+        f"\n{w}, {n}: {why}" for w, race in races.items() for n, why in race.failures.items() if n in race.seconds
+    ]
     return table(header, rows) + "".join(notes)
 
 
