@@ -44,3 +44,9 @@ def test_bias_activation_and_residual_are_the_matmuls_epilogue(check_kernel):
 
 def test_a_transposed_operand_whose_rows_repeat(check_kernel):
     check_kernel(lambda x, y: x.t().repeat_interleave(16, 0) @ y, torch.randn(40, 32), torch.randn(40, 200))
+
+
+def test_a_product_that_is_scaled_by_zero_is_not_read(run_guarded):
+    bias, poisoned = torch.randn(20), torch.full((20, 20), torch.nan)
+    (result,), _ = run_guarded(lambda bias, a: torch.addmm(bias, a, a, alpha=0), bias, poisoned)
+    assert torch.equal(result, bias.expand(20, 20))

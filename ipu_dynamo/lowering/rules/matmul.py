@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ipu_dynamo.lowering.contract import contract
-from ipu_dynamo.lowering.lazy import Lazy
+from ipu_dynamo.lowering.lazy import Lazy, full
 from ipu_dynamo.lowering.loops.expressions import Expr
 from ipu_dynamo.lowering.reduce import total
 from ipu_dynamo.lowering.registry import READS_MEMORY, lowers
@@ -31,7 +31,8 @@ def matmul(a: Lazy, b: Lazy) -> Lazy:
 
 
 def _added(bias: Lazy, product: Lazy, beta: Any, alpha: Any) -> Lazy:
-    """With `beta` zero the bias is not read, so its NaNs stay out."""
+    """As in BLAS, a term that is scaled by zero is not read, so its NaNs stay out."""
+    product = full(product.shape, 0, product.dtype) if alpha == 0 else product
     return product * alpha if beta == 0 else product * alpha + bias.to(product.dtype) * beta
 
 
