@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd as core_aten_decompositions
 from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -31,7 +30,6 @@ __all__ = [
     "decomposition_table",
     "default_partition",
     "empty_strided",
-    "enable_python_dispatcher",
     "forward_metadata",
     "latest_value",
     "outside_capture",
