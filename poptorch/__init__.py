@@ -1,7 +1,7 @@
 """PopTorch's API, on today's PyTorch and an emulated IPU."""
 
 from poptorch import _impl, _utils, enums, optim, poptorch_core, profiling  # noqa: F401 (programs reach for the private two)
-from poptorch._blocks import BeginBlock, Block, BlockFunction, module_repr, removeBlocks
+from poptorch._blocks import BeginBlock, Block, BlockFunction, _Function, module_repr, removeBlocks
 from poptorch._ctc import ctc_beam_search_decoder
 from poptorch._custom_ops import custom_op, registerCustomOp
 from poptorch._dataloader import DataLoader
@@ -131,3 +131,8 @@ __all__ = [
     "set_overlap_for_output",
     "trainingModel",
 ]
+
+# A pickle names a class by its module. This package's name is kept, and those of its private modules are not.
+for _public in (*map(globals().get, __all__), _Function):
+    if isinstance(_public, type) and _public.__module__.startswith("poptorch._"):
+        _public.__module__ = __name__

@@ -4,119 +4,134 @@ import hashlib
 import io
 import os
 import pickle
-import uuid
-import zipfile
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+import ipu_dynamo
+from ipu_dynamo.storage.archive import Archive, Blobs, write_archive
+from ipu_dynamo.storage.atomic import replacing
+from ipu_dynamo.storage.forms import COUNT, POSITIVE, Maybe, Table, check, require
+from ipu_dynamo.storage.values import Unstorable, read_tensor, write_tensor
 from poptorch._batching import Batching
-from poptorch._encoding import Decoder, encode
+from poptorch._encoding import decode, encode
 from poptorch._errors import Error, located
-from poptorch._host_calls import rebind_host_functions
-from poptorch._traced import Traced
+from poptorch._host_calls import host_function_keys, rebind_host_functions
+from poptorch._logging import warn_once
+from poptorch._program import host_tensor
+from poptorch._traced import Spec, Traced
 from poptorch.options import Options
 
 FORMAT, VERSION = "poptorch executable", 1
 _DEFAULT_NAME = "model.poptorch"
+_DOCUMENT = {
+    "program": dict,
+    "host_functions": Table(str),
+    "random_state": Maybe((COUNT, COUNT)),
+    "model": Maybe({"pickle": COUNT, "buffers": Table([dict])}),
+}
 
 
 @dataclass
 class Contents:
     traced: Traced
-    options: Options
     random_state: list[int] | None = None
+    # The name of each `CPU` function, by the key under which the graph calls it. Only loading fills it in.
+    host_functions: dict[str, str] = field(default_factory=dict)
+    # The rest is there only with `export_model`.
     model: Any = None
     optimizer: torch.optim.Optimizer | None = None
+    options: Any = None
     # Each replica's copy of the buffers that the program changes. The model on the host may not have them.
     device_buffers: dict[str, list[Tensor]] = field(default_factory=dict)
-    # The name of each `CPU` function, by the key under which the graph calls it.
-    host_functions: dict[str, str] = field(default_factory=dict)
 
 
 def save(contents: Contents, filename: str | os.PathLike) -> None:
     """Write the whole file or, on any failure, leave the old one as it was."""
-    path = _file_in(filename)
+    blobs = Blobs()
     try:
-        user_objects = io.BytesIO()
-        if contents.model is not None:
-            torch.save((contents.model, contents.optimizer), user_objects)
-        data = {
+        document = {
             "format": FORMAT,
             "version": VERSION,
-            "traced": encode(replace(contents.traced, host_functions=[])),
+            "written_by": {"ipu_dynamo": ipu_dynamo.__version__, "torch": str(torch.__version__)},
+            "program": encode(contents.traced, blobs),
             "host_functions": {function.key: function.name for function in contents.traced.host_functions},
-            "options": encode(contents.options),
             "random_state": contents.random_state,
-            "device_buffers": contents.device_buffers,
-            "user_objects": torch.frombuffer(user_objects.getbuffer(), dtype=torch.uint8)
-            if contents.model is not None
-            else None,
+            "model": None if contents.model is None else _encode_model(contents, blobs),
         }
+    except Unstorable as error:
+        raise located(f"The program cannot be saved: {error}.", "Save the model's state_dict() instead.") from error
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise located(
             f"The model, or an object among its arguments or results, cannot be pickled: {error}.",
             "Define its class at the top level of a module, or save with export_model=False.",
         ) from error
+    path = _file_in(filename)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("wb") as file:
-            torch.save(data, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file:
+        write_archive(file, document, blobs)
+
+
+def _encode_model(contents: Contents, blobs: Blobs) -> dict[str, Any]:
+    pickled = io.BytesIO()
+    torch.save({"model": contents.model, "optimizer": contents.optimizer, "options": contents.options}, pickled)
+    buffers = {
+        name: [write_tensor(copy, blobs) for copy in copies] for name, copies in sorted(contents.device_buffers.items())
+    }
+    return {"pickle": blobs.add(pickled.getbuffer()), "buffers": buffers}
 
 
 def load(filename: str | os.PathLike, with_model: bool) -> Contents:
     path = _file_in(filename)
-    data = _read(path)
-    try:
-        decoder = Decoder()
-        contents = Contents(decoder.decode(data["traced"]), decoder.decode(data["options"]), data["random_state"])
-        contents.host_functions = data["host_functions"]
-    except (KeyError, ValueError, TypeError, AttributeError, ImportError) as error:
-        raise Error(
-            f"{path} cannot be loaded here: {error!r}. Import the modules that define its custom operators and the "
-            "classes of its arguments, or export it again with this version of PyTorch."
-        ) from error
-    contents.options.Precision.__dict__["_popart"] = contents.options._Popart
-    if with_model:
-        if data["user_objects"] is None:
-            raise located(
-                f"{path} was saved with export_model=False.", "Wrap the model again, and call loadExecutable(filename)."
+    with path.open("rb") as file:
+        with _failing_as(f"{path} is damaged, or is not an executable that save() or compileAndExport() wrote"):
+            archive = Archive(file)
+            document = archive.document
+            check(document, {"format": str, "version": POSITIVE}, "the file")
+            require(document["format"] == FORMAT, f"its format is {document['format']!r:.40}")
+        if document["version"] > VERSION:
+            raise Error(f"{path} has format version {document['version']}. Upgrade ipu_dynamo, which reads {VERSION}.")
+        with _failing_as(f"{path} is damaged, or needs something that is missing here"):
+            check(document, _DOCUMENT, "the file")
+            traced = decode(document["program"], archive)
+            contents = Contents(traced, document["random_state"], document["host_functions"])
+            require(
+                host_function_keys(traced.compute.graph) <= contents.host_functions.keys(), "a CPU function is lost"
             )
-        contents.model, contents.optimizer = torch.load(
-            io.BytesIO(data["user_objects"].numpy().data), weights_only=False
+            if with_model and document["model"] is not None:
+                _decode_model(document["model"], archive, contents)
+    if with_model and contents.model is None:
+        raise located(
+            f"{path} was saved with export_model=False.", "Wrap the model again, and call loadExecutable(filename)."
         )
-        contents.device_buffers = data["device_buffers"]
     return contents
 
 
-def _read(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        try:
-            if damaged := zipfile.ZipFile(file).testzip():
-                raise ValueError(f"the checksum of {damaged} is wrong")
-            file.seek(0)
-            data = torch.load(file, weights_only=True)
-        except Exception as error:  # What a damaged archive raises depends on where the damage is.
-            raise Error(f"{path} is damaged, or is not a saved executable ({error}). Export the model again.") from None
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise Error(f"{path} is not a saved executable. Those are written by save() and compileAndExport().")
-    if data.get("version") != VERSION:
-        raise Error(
-            f"{path} has format version {data.get('version')}, and this release reads version {VERSION}. Upgrade it."
-        )
-    return data
+def _decode_model(data: dict[str, Any], archive: Archive, contents: Contents) -> None:
+    for name, entries in data["buffers"].items():
+        copies = contents.device_buffers[name] = [read_tensor(entry, archive) for entry in entries]
+        expected = [contents.traced.weights.get(name)] * contents.traced.batching.replicas
+        require(list(map(Spec.of, copies)) == expected, f"the program has no such buffer as {name}")
+    objects = torch.load(io.BytesIO(archive.blob(data["pickle"])), weights_only=False)
+    contents.model, contents.optimizer, contents.options = objects["model"], objects["optimizer"], objects["options"]
 
 
-def adapt(contents: Contents, model: nn.Module, options: Options, training: bool) -> None:
+@contextmanager
+def _failing_as(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # What a bad file raises depends on where the damage is.
+        raise Error(f"{what}: {error or type(error).__name__}") from error
+
+
+def adapt(
+    contents: Contents, model: nn.Module, weights: Mapping[str, Tensor], options: Options, training: bool
+) -> None:
     """Check that a loaded program suits an executor, and connect it to the model's host functions."""
     traced = contents.traced
     if traced.training != training:
@@ -127,6 +142,8 @@ def adapt(contents: Contents, model: nn.Module, options: Options, training: bool
             f"The saved program has {traced.batching}, and the options ask for {Batching.of(options)}.",
             "Use the same deviceIterations, gradientAccumulation and replicationFactor as when it was saved.",
         )
+    for name in traced.weights:
+        host_tensor(weights, name, traced)
     traced.host_functions = rebind_host_functions(traced.compute.graph, contents.host_functions, model)
 
 
@@ -144,7 +161,10 @@ def cache_program(traced: Traced, options: Options) -> None:
     )
     path = Path(options.cache_path, f"{hashlib.sha256(repr(description).encode()).hexdigest()[:16]}.poptorch")
     if not path.exists():
-        save(Contents(traced, options), path)
+        try:
+            save(Contents(traced), path)
+        except Error as error:
+            warn_once(f"Nothing is kept in the executable cache. {error.message}")
 
 
 def _file_in(filename: str | os.PathLike) -> Path:

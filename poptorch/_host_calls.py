@@ -65,11 +65,19 @@ def rebind_host_functions(graph: fx.GraphModule, names: Mapping[str, str], model
     if missing := sorted(set(names.values()) - wrappers.keys()):
         raise located(f"The saved program calls the CPU functions {missing}.", "Make them attributes of the model.")
     functions = {key: _HostFunction(wrappers[name]) for key, name in names.items()}
-    for part in (module for module in graph.modules() if isinstance(module, fx.GraphModule)):
-        for node in part.graph.find_nodes(op="call_function", target=torch.ops.poptorch.call_host.default):
-            node.update_arg(0, functions[node.args[0]].key)
-        part.recompile()
+    for node in _host_calls_in(graph):
+        node.update_arg(0, functions[str(node.args[0])].key)
+        node.graph.owning_module.recompile()  # type: ignore[union-attr]
     return list(functions.values())
+
+
+def host_function_keys(graph: fx.GraphModule) -> set[str]:
+    return {str(node.args[0]) for node in _host_calls_in(graph)}
+
+
+def _host_calls_in(graph: fx.GraphModule) -> list[fx.Node]:
+    parts = [module.graph for module in graph.modules() if isinstance(module, fx.GraphModule)]
+    return [node for part in parts for node in part.nodes if node.target is torch.ops.poptorch.call_host.default]
 
 
 @torch.library.custom_op("poptorch::call_host", mutates_args=())

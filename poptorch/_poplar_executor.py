@@ -241,9 +241,9 @@ class PoplarExecutor(Reports):
     def save(self, filename: str | os.PathLike, export_model: bool = True, save_rng_state: bool = True) -> None:
         """Write the program to one file, with the model, the optimizer and the random state if wanted."""
         program, link = self._program, self._device.link
-        contents = _archive.Contents(program.traced, self._options, self.rng_state if save_rng_state else None)
+        contents = _archive.Contents(program.traced, self.rng_state if save_rng_state else None)
         if export_model:
-            contents.model = self._user_model
+            contents.model, contents.options = self._user_model, self._options
             if link is not None:
                 link.optimizer.state_dict()  # Brings the device's state to the host.
                 contents.optimizer = link.optimizer
@@ -266,7 +266,8 @@ class PoplarExecutor(Reports):
         self._load(_archive.load(filename, with_model=False))
 
     def _load(self, contents: _archive.Contents) -> None:
-        _archive.adapt(contents, self._user_model, self._options, training=self._device.link is not None)
+        weights, training = self._device.host.tensors(), self._device.link is not None
+        _archive.adapt(contents, self._user_model, weights, self._options, training)
         self._claim_model()
         self._device.destroy()
         self._device.load(contents.traced)

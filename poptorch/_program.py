@@ -103,7 +103,7 @@ class Program:
 
     def upload_weights(self, host: Mapping[str, Tensor], only: Iterable[str] | None = None) -> None:
         chosen = {
-            name: _host_tensor(host, name, self.traced) for name in (self.traced.weights if only is None else only)
+            name: host_tensor(host, name, self.traced) for name in (self.traced.weights if only is None else only)
         }
         for name, tensor in chosen.items():
             self.write(names.weight(name), tensor, like=name)
@@ -133,7 +133,7 @@ class Program:
                 self.executable.write(names.weight(name), value, replica)
 
 
-def _host_tensor(host: Mapping[str, Tensor], name: str, traced: Traced) -> Tensor:
+def host_tensor(host: Mapping[str, Tensor], name: str, traced: Traced) -> Tensor:
     shape = traced.weights[name].shape
     if name in traced.groups:
         shape = (max(traced.groups[name]) + 1, *shape)

@@ -28,12 +28,20 @@ __all__ = ["ConfigFileError", "Options", "TensorLocationSettings"]
 
 _CHIP_OF_VERSION = {1: "gc2", 2: "gc200", 21: "c600"}
 _CHIPS = ("gc2", "gc200", "bow", "c600")
+_GROUPS = ("Training", "Precision", "Distributed", "TensorLocations", "Jit", "_Popart")
 
 
 class Options(Settings):
     """How a model is batched, placed and compiled. Setters chain, and values read back under snake-case names."""
 
     def __init__(self) -> None:
+        self._start_from_defaults()
+        if path := os.environ.get("POPTORCH_CACHE_DIR"):
+            self.enableExecutableCaching(path)
+        if text := os.environ.get("POPTORCH_DEFAULT_OPTIONS"):
+            self.from_json(text)
+
+    def _start_from_defaults(self) -> None:
         super().__init__(
             replication_factor=1,
             device_iterations=1,
@@ -72,10 +80,22 @@ class Options(Settings):
         self.Distributed = _DistributedOptions()
         self.TensorLocations = _TensorLocationOptions()
         self.Jit = _JitOptions()
-        if path := os.environ.get("POPTORCH_CACHE_DIR"):
-            self.enableExecutableCaching(path)
-        if text := os.environ.get("POPTORCH_DEFAULT_OPTIONS"):
-            self.from_json(text)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Values under the names that they are read by, so that a pickle outlives the classes that hold them."""
+        groups = {name: getattr(self, name).toDict() for name in _GROUPS}
+        added = {name: value for name, value in vars(self).items() if name not in (*groups, "_values", "_frozen")}
+        return {"values": self._values, "groups": groups, "attributes": added, "frozen": self._frozen}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An option that is newer than the pickle has its default."""
+        self._start_from_defaults()
+        self.set(**state["values"])
+        for name, values in state["groups"].items():
+            Settings.set(getattr(self, name), **values)
+        vars(self).update(state["attributes"])
+        if state["frozen"]:
+            self._freeze()
 
     @property
     def _popart(self) -> _PopartOptions:

@@ -15,7 +15,7 @@ FRONT_ENDS = ["poptorch", "popart", "popxl", "popxl_addons", "popdist"]
 # Each part may import those on the rows above it.
 LAYERS = [
     ["errors", "debug", "plan", "primitives", "torch_internals", "training"],
-    ["program", "passes"],
+    ["program", "passes", "storage"],
     ["lowering", "control_flow", "hardware"],
     ["device", "recurrent"],
     ["compiler", "segments"],

@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
@@ -13,6 +12,7 @@ from ipu_dynamo.hardware.units import bytes_text, seconds_text
 from ipu_dynamo.report.chrome_trace import chrome_trace
 from ipu_dynamo.report.page import page
 from ipu_dynamo.report.schema import validate
+from ipu_dynamo.storage.atomic import replacing
 
 _WRITERS: dict[str, Callable[[dict[str, Any]], str]] = {
     "html": page,
@@ -30,7 +30,11 @@ class Report:
 
     def save(self, path: str | PathLike[str], format: str | None = None) -> None:
         """Write the "html" page, the versioned "json" or a Chrome "trace". By default, the name's ending decides."""
-        _write_atomically(Path(path), _WRITERS[format_for(path, format)](self.data))
+        text = _WRITERS[format_for(path, format)](self.data)
+        if not Path(path).parent.is_dir():
+            raise FileNotFoundError(f"Cannot save {os.fspath(path)}: there is no folder {Path(path).parent}.")
+        with replacing(path) as file:
+            file.write(text.encode())
 
     def __repr__(self) -> str:
         return "\n".join(map(_summary, self.data["programs"])) or "Nothing ran on the device."
@@ -60,17 +64,6 @@ def format_for(path: str | PathLike[str], format: str | None = None) -> str:
     if format not in _WRITERS:
         raise ValueError(f"format must be 'html', 'json' or 'trace', not {format!r}.")
     return format
-
-
-def _write_atomically(path: Path, text: str) -> None:
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save {path}: there is no folder {path.parent}.")
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def load_profile(path: str | PathLike[str]) -> Report:

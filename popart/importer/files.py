@@ -8,6 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError, EncodeError
 from onnx import numpy_helper
 
+from ipu_dynamo.storage.atomic import replacing
 from popart.errors import popart_exception
 
 ModelSource = bytes | str | os.PathLike | onnx.ModelProto
@@ -50,15 +51,10 @@ def serialize(model: onnx.ModelProto) -> bytes:
 
 def save_model(content: bytes, path: str | os.PathLike) -> None:
     """Replace the file at `path` in one step, so that a failure leaves the old one."""
-    target = Path(path).resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(content)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(content)
     except OSError as error:
         raise popart_exception(f"Cannot write the model to {str(path)!r}: {error.strerror}.") from None
 

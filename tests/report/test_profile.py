@@ -131,8 +131,8 @@ def test_the_chrome_trace_has_every_event_inside_its_call_and_none_overlapping(r
         (lambda text: text.replace('"version": 1', '"version": 2'), "version 2"),
         (lambda text: text.replace('"ops"', '"opz"'), r"kernels\[0\] has no 'ops'"),
         (lambda text: text.replace('"calls": 3', '"calls": NaN'), "calls should be of type float"),
-        (lambda text: text.replace('"program": 0', '"program": 7'), "no program"),
-        (lambda text: text.replace('"transfers": [[0', '"transfers": [[9'), "do not exist"),
+        (lambda text: text.replace('"program": 0', '"program": 7'), "program is out of range"),
+        (lambda text: text.replace('"transfers": [[0', '"transfers": [[9'), "transfers.* is out of range"),
     ],
 )
 def test_a_damaged_file_is_refused_by_name(recorded, tmp_path, damage, words):
