@@ -1,12 +1,53 @@
 """A PyTorch compiler and an emulated Graphcore IPU.
 
-`torch.compile(model, backend="ipu")` needs no import. The names here load on first use, so importing is quick.
+`torch.compile(model, backend="ipu")` needs no import. The names in `__all__` are the public ones, and every submodule
+is private. They load on first use, so importing is quick.
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0.dev0"
+from ipu_dynamo.supported import check_system
+
+__version__ = "0.1.0"
+
+check_system()
+
+if TYPE_CHECKING:
+    from ipu_dynamo.errors import (
+        CompileError,
+        DeviceError,
+        DeviceIndexError,
+        DeviceMemoryError,
+        DeviceZeroDivisionError,
+    )
+    from ipu_dynamo.estimation import balanced_split, estimate, largest_micro_batch
+    from ipu_dynamo.hardware import DoesNotFitError, DoesNotFitWarning, Estimate, Split, Target
+    from ipu_dynamo.report import Profile, Report, load_profile, profile
+    from poptorch import inferenceModel, trainingModel
+
+# Spelt out, for type checkers.
+__all__ = [
+    "CompileError",
+    "DeviceError",
+    "DeviceIndexError",
+    "DeviceMemoryError",
+    "DeviceZeroDivisionError",
+    "DoesNotFitError",
+    "DoesNotFitWarning",
+    "Estimate",
+    "Profile",
+    "Report",
+    "Split",
+    "Target",
+    "balanced_split",
+    "estimate",
+    "inferenceModel",
+    "largest_micro_batch",
+    "load_profile",
+    "profile",
+    "trainingModel",
+]
 
 _HOMES = {
     "ipu_dynamo.errors": (
@@ -17,13 +58,11 @@ _HOMES = {
         "DeviceZeroDivisionError",
     ),
     "ipu_dynamo.estimation": ("balanced_split", "estimate", "largest_micro_batch"),
-    "ipu_dynamo.hardware": ("DoesNotFitError", "DoesNotFitWarning", "Estimate"),
-    "ipu_dynamo.report": ("Profile", "load_profile", "profile"),
+    "ipu_dynamo.hardware": ("DoesNotFitError", "DoesNotFitWarning", "Estimate", "Split", "Target"),
+    "ipu_dynamo.report": ("Profile", "Report", "load_profile", "profile"),
     "poptorch": ("inferenceModel", "trainingModel"),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-
-__all__ = sorted(_HOME_OF)
 
 
 def __getattr__(name: str) -> Any:
@@ -33,4 +72,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

@@ -184,5 +184,5 @@ def __getattr__(name: str) -> Any:
     if name not in _NEEDING_ONNX:
         raise AttributeError(f"module 'popart' has no attribute {name!r}")
     if find_spec("onnx") is None:
-        raise ImportError(f"popart.{name} needs the onnx package. Install it with: pip install 'ipu_dynamo[onnx]'")
+        raise ImportError(f"popart.{name} needs the extra ipu_dynamo[onnx]. Add it with: pip install onnx")
     return getattr(import_module(_NEEDING_ONNX[name]), name)

@@ -11,7 +11,10 @@ use_environment() {
     fi
 
     echo "Installing ipu_dynamo[$1] in .venv" >&2
-    [[ -x .venv/bin/pip ]] || python3 -m venv .venv
+    if [[ ! -x .venv/bin/pip ]]; then
+        python3 -c 'import sys; sys.exit(sys.version_info < (3, 10) and "ipu_dynamo needs Python 3.10 or later.")'
+        python3 -m venv .venv
+    fi
     # The oldest supported torch, unless the environment has one. Modules are byte-compiled as they are imported.
     local torch=torch==2.13.0
     [[ -x .venv/bin/torchrun ]] && torch=torch

@@ -14,7 +14,7 @@ FRONT_ENDS = ["poptorch", "popart", "popxl", "popxl_addons", "popdist"]
 
 # Each part may import those on the rows above it.
 LAYERS = [
-    ["errors", "debug", "plan", "primitives", "torch_internals", "training"],
+    ["errors", "debug", "plan", "primitives", "supported", "torch_internals", "training"],
     ["program", "passes", "storage"],
     ["lowering", "control_flow", "hardware"],
     ["device", "recurrent"],
@@ -77,10 +77,14 @@ def test_the_public_names_are_the_promised_ones(module, names):
 
 def test_importing_is_light_and_changes_none_of_torchs_settings():
     script = f"""
-import sys, torch
+import os, signal, sys, torch
 def settings():
-    modes = torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()
-    return modes, torch.get_rng_state().tolist(), sys.excepthook
+    modes = torch.get_default_dtype(), torch.get_default_device(), torch.is_grad_enabled(), torch.is_anomaly_enabled()
+    numerics = torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()
+    process = dict(os.environ), sys.excepthook, sys.getrecursionlimit(), signal.getsignal(signal.SIGINT)
+    threads = torch.get_num_threads(), torch.get_num_interop_threads()
+    classes = [dict(vars(kind)) for kind in (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)]
+    return modes, numerics, process, threads, classes, torch.backends.mkldnn.enabled, torch.get_rng_state().tolist()
 before = settings()
 import ipu_dynamo, {", ".join(FRONT_ENDS)}
 assert not sys.modules.keys() & {{"llvmlite", "onnx", "sympy", "torch._dynamo"}}
