@@ -2,6 +2,7 @@
 
 import ast
 import codecs
+import inspect
 import json
 import operator
 import os
@@ -53,15 +54,22 @@ def apply_file(options: Settings, path: str | os.PathLike) -> None:
 
 def apply_json(options: Settings, text: str) -> None:
     """Apply `{"dotted.method": argument or list of arguments}`."""
-    settings = json.loads(text)
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError):
+        settings = None
     if not isinstance(settings, dict):
-        raise ValueError(f'Options in JSON are one object, such as {{"deviceIterations": 4}}, not {text!r}.')
+        raise ValueError(
+            "Options in JSON, such as POPTORCH_DEFAULT_OPTIONS, are one object "
+            f'like {{"deviceIterations": 4}}, not {text!r:.200}.'
+        )
     for name, arguments in settings.items():
         target: Any = options
         for part in name.split("."):
             target = _member(target, part)
         arguments = arguments if isinstance(arguments, list) else [arguments]
-        target(*[_constant_named(value) if isinstance(value, str) else value for value in arguments])
+        values = [_constant_named(value) if isinstance(value, str) else value for value in arguments]
+        _require_a_change(_call(target, values, {}), options)
 
 
 def _constant_named(text: str) -> Any:
@@ -84,18 +92,16 @@ def _apply_lines(options: Settings, lines: list[str], path: str | os.PathLike) -
                     raise ValueError("each line calls one setter, as in deviceIterations(4)")
                 if "\ufffd" in ast.unparse(statement):
                     raise ValueError("the text is not UTF-8; save the file as UTF-8")
-                _interpret(statement.value, options)
-        except (
-            SyntaxError,
-            ValueError,
-            TypeError,
-            AssertionError,
-            AttributeError,
-            ArithmeticError,
-            LookupError,
-        ) as error:
-            reason = error.msg if isinstance(error, SyntaxError) else error
-            raise ConfigFileError(f"{os.fspath(path)}, line {number}: {reason}\n  {line}") from None
+                _require_a_change(_interpret(statement.value, options), options)
+        except Exception as error:  # The setters raise many kinds, and so does the parser on a line that nests deeply.
+            reason = error.msg if isinstance(error, SyntaxError) else str(error) or "it nests too deeply"
+            raise ConfigFileError(f"{os.fspath(path)}, line {number}: {reason}\n  {line:.200}") from None
+
+
+def _require_a_change(result: Any, options: Settings) -> None:
+    """A setter returns the options or the group that it changed."""
+    if not any(result is settings for settings in (options, *options._groups().values())):
+        raise ValueError("it sets no option")
 
 
 def _interpret(node: ast.expr, options: Settings) -> Any:
@@ -105,7 +111,7 @@ def _interpret(node: ast.expr, options: Settings) -> Any:
     match node:
         case ast.Call(function, arguments, keywords) if all(keyword.arg for keyword in keywords):
             named = {str(keyword.arg): _interpret(keyword.value, options) for keyword in keywords}
-            return _interpret(function, options)(*[_interpret(item, options) for item in arguments], **named)
+            return _call(_interpret(function, options), [_interpret(item, options) for item in arguments], named)
         case ast.Name("poptorch" | "torch") | ast.Attribute(ast.Name("poptorch" | "torch")):
             raise ValueError(f"{ast.unparse(node)} does not lead to an enum member, a strategy or a dtype")
         case ast.Name(name):
@@ -124,6 +130,15 @@ def _interpret(node: ast.expr, options: Settings) -> Any:
         return ast.literal_eval(node)
     except ValueError:
         raise ValueError(f"{ast.unparse(node)} is not a plain value; options files are not run as Python") from None
+
+
+def _call(function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    """A switch takes any value for its truth, so "false" in quotes would turn it on."""
+    signature = inspect.signature(function)
+    for name, value in signature.bind(*arguments, **keywords).arguments.items():
+        if signature.parameters[name].annotation in (bool, "bool") and value not in (True, False):
+            raise ValueError(f"{name} is True or False, not {value!r}")
+    return function(*arguments, **keywords)
 
 
 def _member(owner: Any, name: str) -> Any:
