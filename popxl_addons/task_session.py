@@ -1,22 +1,16 @@
 """A session that knows its streams and its state, and can save and resume."""
 
-import json
 import os
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
 import popxl
+from popxl_addons._checkpoints import read_checkpoint, write_checkpoint
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.streams import InputStreams, OutputStreams
-
-_FORMAT_VERSION = 1
-_INFO = "session_info.json"
 
 
 class TaskSession(popxl.Session):
@@ -49,40 +43,15 @@ class TaskSession(popxl.Session):
 
     def save_checkpoint(self, checkpoint_dir: str | os.PathLike[str]) -> None:
         """An earlier checkpoint in the same folder is replaced whole, once the new one has been written."""
-        folder = _local(checkpoint_dir)
-        info = json.dumps({"format_version": _FORMAT_VERSION, "session_state": self.session_state})
-        folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=folder) as scratch:
-            new = Path(scratch, "model")
-            new.mkdir()
-            for name, data in self.get_named_tensors_data().to_dict().items():
-                np.savez(new / f"{name}.npz", data=data)
-            Path(scratch, _INFO).write_text(info)
-            if (folder / "model").exists():
-                (folder / "model").replace(Path(scratch, "previous"))
-            new.replace(folder / "model")
-            Path(scratch, _INFO).replace(folder / _INFO)
+        write_checkpoint(_local(checkpoint_dir), self.get_named_tensors_data().to_dict(), self.session_state)
 
     def load_checkpoint(
         self, checkpoint_dir: str | os.PathLike[str], report_missing: str = "warn", skip_memmap: bool = False
     ) -> None:
         """A variable that the checkpoint lacks is an "error", draws a "warn"ing, or is passed over ("none")."""
-        folder = _local(checkpoint_dir)
-        if not (folder / "model").is_dir():
-            raise FileNotFoundError(f"{folder} holds no checkpoint.")
-        info = json.loads((folder / _INFO).read_text()) if (folder / _INFO).exists() else {}
-        if info.get("format_version", _FORMAT_VERSION) > _FORMAT_VERSION:
-            raise ValueError(f"{folder} has format {info['format_version']}, but this version reads {_FORMAT_VERSION}.")
-
-        def read(name: str) -> np.ndarray | None:
-            path = folder / "model" / f"{name}.npz"
-            if not path.exists():
-                return None
-            with np.load(path, allow_pickle=False) as archive:
-                return archive[archive.files[0]]
-
-        self._load(read, report_missing)
-        self.session_state |= info.get("session_state", {})
+        arrays, session_state = read_checkpoint(_local(checkpoint_dir), self.state.keys_flat())
+        self._load(arrays.get, report_missing)
+        self.session_state |= session_state
 
     def load_from_session(self, src: "TaskSession", report_missing: str = "warn") -> None:
         """Copy the variables that have the same names."""
