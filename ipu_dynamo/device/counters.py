@@ -1,5 +1,6 @@
 """What the device measures about each call, and who is listening. Times are seconds on `time.monotonic`'s clock."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -60,5 +61,11 @@ LISTENERS: list[Listener] = []
 def report_host_call(name: str, source: str, start: float, end: float) -> None:
     """Count an op that ran on the host between two programs."""
     for listener in list(LISTENERS):
-        call = HostCall(name, lambda: (), (), (), source, Origin((name,)))
-        listener.on_call(CallRecord(Program(), None, start, end, 1, 0, 0, [], [HostCallTime(call, start, end)], []))
+        program, call = _lone_host_call(name, source)
+        listener.on_call(CallRecord(program, None, start, end, 1, 0, 0, [], [HostCallTime(call, start, end)], []))
+
+
+@functools.cache
+def _lone_host_call(name: str, source: str) -> tuple[Program, HostCall]:
+    """The same objects for each run of a line, so that a profile adds them up."""
+    return Program(), HostCall(name, lambda: (), (), (), source, Origin((name,)))

@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
+from ipu_dynamo import __version__
+from ipu_dynamo.errors import CompileError
 from ipu_dynamo.hardware import TARGETS
 from ipu_dynamo.hardware.units import bytes_text
 from ipu_dynamo.lowering.llvm import cache
@@ -20,6 +22,7 @@ _INTERRUPTED = 130  # what a shell reports after Ctrl-C
 def main(arguments: Sequence[str] | None = None) -> int | str | None:
     """Return what `sys.exit` takes."""
     parser = argparse.ArgumentParser("ipu-dynamo", description="Profile a script, and inspect this installation.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     profiler = commands.add_parser("profile", help="run a script unchanged, and write a report of its device calls")
@@ -28,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int | str | None:
     )
     profiler.add_argument("--target", choices=TARGETS, default="gc200", help="the chip for torch.compile's programs")
     profiler.add_argument("--no-kernel-times", action="store_true", help="time whole calls only")
-    profiler.add_argument("script", type=_script)
+    profiler.add_argument("script", type=_script, help="a Python file")
     profiler.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
     profiler.set_defaults(run=_profile)
 
@@ -39,7 +42,10 @@ def main(arguments: Sequence[str] | None = None) -> int | str | None:
     cacher.set_defaults(run=_cache)
 
     options = parser.parse_args(arguments)
-    return options.run(options)
+    try:
+        return options.run(options)
+    except CompileError as error:  # an unsupported CPU, or a bad setting
+        return str(error)
 
 
 def _output(name: str) -> Path:

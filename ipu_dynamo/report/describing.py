@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
@@ -17,7 +16,8 @@ from ipu_dynamo.hardware.settings import Settings
 from ipu_dynamo.lowering.llvm.target import current_target
 from ipu_dynamo.plan import Plan
 from ipu_dynamo.program import HostCall, RunKernel
-from ipu_dynamo.report.machine import describe_machine, peak_flops
+from ipu_dynamo.report.machine import describe_machine
+from ipu_dynamo.report.peak import peak_flops
 from ipu_dynamo.report.recording import Recording, Totals
 from ipu_dynamo.report.schema import FORMAT, VERSION
 
@@ -38,14 +38,11 @@ def describe(recording: Recording, target: Target) -> Data:
 
 
 def _program(number: int, totals: Totals, target: Target, peak: float) -> Data:
-    try:
-        estimate, why_not = _estimate_of(totals.source, target), ""
-    except Exception as error:  # the measurements are worth having all the same
-        estimate, why_not = None, f"{type(error).__name__}: {error}"
+    estimate, why_not = _estimate_of(totals.source, target)
     steps = list(totals.seconds)
     cycles = _cycles_by_step(steps, estimate) if estimate else {}
     return {
-        "name": f"Program {number} ({'executor' if isinstance(totals.source, Plan) else 'torch.compile'})",
+        "name": f"Program {number} ({_kind_of(totals.source)})",
         "measured": {
             "calls": len(totals.latencies),
             "seconds": sum(totals.latencies),
@@ -63,11 +60,22 @@ def _program(number: int, totals: Totals, target: Target, peak: float) -> Data:
     }
 
 
-def _estimate_of(source: object, target: Target) -> Estimate:
-    if isinstance(source, fx.GraphModule):
-        return estimate_with(plan_of_graph(source), Settings(target))
-    assert isinstance(source, Plan)
-    return estimate_with(source, settings_of(source) or Settings(target))
+def _kind_of(source: object) -> str:
+    if isinstance(source, Plan):
+        return "executor"
+    return "torch.compile" if isinstance(source, fx.GraphModule) else "host call between programs"
+
+
+def _estimate_of(source: object, target: Target) -> tuple[Estimate | None, str]:
+    """The estimate, or the reason why there is none."""
+    try:
+        if isinstance(source, Plan):
+            return estimate_with(source, settings_of(source) or Settings(target)), ""
+        if isinstance(source, fx.GraphModule):
+            return estimate_with(plan_of_graph(source), Settings(target)), ""
+    except Exception as error:  # the measurements are worth having all the same
+        return None, f"{type(error).__name__}: {error}"
+    return None, "It runs on the host."
 
 
 def _kernel(step: RunKernel | HostCall, totals: Totals, peak: float) -> Data:
@@ -110,9 +118,18 @@ def _cycles_by_step(steps: Sequence[RunKernel | HostCall], estimate: Estimate) -
 
 
 def _estimate(estimate: Estimate) -> Data:
-    figures = """verdict replicas cycles seconds compute_cycles exchange_cycles sync_cycles bubble_cycles
-        host_io_seconds total_bytes max_tile_bytes"""
-    return {name: getattr(estimate, name) for name in figures.split()} | {
+    return {
+        "verdict": estimate.verdict,
+        "replicas": estimate.replicas,
+        "cycles": estimate.cycles,
+        "seconds": estimate.seconds,
+        "compute_cycles": estimate.compute_cycles,
+        "exchange_cycles": estimate.exchange_cycles,
+        "sync_cycles": estimate.sync_cycles,
+        "bubble_cycles": estimate.bubble_cycles,
+        "host_io_seconds": estimate.host_io_seconds,
+        "total_bytes": estimate.total_bytes,
+        "max_tile_bytes": estimate.max_tile_bytes,
         "target": estimate.target.name,
         "tiles": estimate.target.tiles,
         "tile_limit_bytes": estimate.target.tile_bytes,
@@ -130,7 +147,10 @@ def _chip(chip: ChipMemory, estimate: Estimate) -> Data:
         "code_bytes": chip.code_bytes,
         "tile_runs": [{"tiles": len(list(run)), "bytes": size} for size, run in groupby(chip.tile_bytes)],
         "step_bytes": list(chip.step_bytes),
-        "largest_tensors": [asdict(tensor) for tensor in chip.largest_tensors],
+        "largest_tensors": [
+            {"name": tensor.name, "layout": tensor.layout, "bytes": tensor.bytes, "copies": tensor.copies}
+            for tensor in chip.largest_tensors
+        ],
     }
 
 

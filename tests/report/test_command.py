@@ -67,3 +67,8 @@ def test_the_cache_is_sized_and_cleared(tmp_path, monkeypatch, capsys):
     assert cache.read("ab") is None
     main(["cache", "size"])
     assert "0 kernels, 0 B" in capsys.readouterr().out
+
+
+def test_a_bad_setting_is_one_line_and_no_traceback(monkeypatch):
+    monkeypatch.setenv("IPU_DYNAMO_VECTOR_BITS", "100")
+    assert main(["info"]) == "IPU_DYNAMO_VECTOR_BITS is '100', but must be 128, 256 or 512."

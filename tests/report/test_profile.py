@@ -150,3 +150,12 @@ def test_a_bad_destination_is_refused_and_leaves_nothing(recorded, tmp_path):
     with pytest.raises(IsADirectoryError):
         recorded.save(tmp_path / "folder.html")
     assert [path.name for path in tmp_path.iterdir()] == ["folder.html"]
+
+
+def test_an_op_between_two_programs_is_one_entry_however_often_it_runs():
+    positive = torch.compile(lambda x: (x * 2)[x > 0] + 1, backend="ipu", fullgraph=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), ipu_dynamo.profile() as profile:
+        for _ in range(3):
+            positive(torch.tensor([1.0, -1.0, 2.0]))
+    on_host = [program for program in profile.report().data["programs"] if program["measured"]["host_calls"]]
+    assert on_host and all(program["measured"]["calls"] == 3 for program in on_host)
