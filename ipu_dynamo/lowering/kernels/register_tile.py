@@ -132,18 +132,17 @@ def _multiply_routine(
         tile = _Tile(k, shape, left, panel, first, height)
         advance = k.let(where(is_less(number, fetching), pace, 0))
         with k.loop(runs) as run:
-            start = k.read(run_offsets[run])
+            k.assign(tile.offset, run_offsets[run] * dtype.itemsize)
             rounds = steps // _UNROLL if height >= shape.rows - 1 or height == 1 else 0
             if rounds != 0:
                 with k.loop(rounds) as turn:
-                    for step in range(_UNROLL):
-                        tile.step(start, run, turn * _UNROLL + step)
+                    tile.advance(run * steps + turn * _UNROLL, _UNROLL)
                     for _ in range(_ROWS_FETCHED if height > 1 else 0):  # one row is a stream that the CPU follows
                         for offset in range(0, shape.columns * panel_dtype.itemsize, CACHE_LINE):
                             k.call("prefetch", cursor + offset)
                         k.assign(cursor, cursor + advance)
             with k.loop(steps, rounds * _UNROLL) as position:
-                tile.step(start, run, position)
+                tile.advance(run * steps + position, 1)
         tile.finish(out, value_of(accumulate).ne(0))
     return k
 
@@ -153,17 +152,24 @@ class _Tile:
         self.k, self.left, self.panel, self.first = k, left, panel, first
         self.columns = [vector * shape.lanes + lane(shape.lanes) for vector in range(shape.vectors)]
         dtype = left.buffer.dtype
-        self.rows = [
-            k.pointer(address_of(left.buffer, k.read(left.row_offsets[first + i])), dtype) for i in range(height)
-        ]
+        self.rows = [k.let(address_of(left.buffer, k.read(left.row_offsets[first + i]))) for i in range(height)]
+        self.offset = k.variable(value_of(0))  # in bytes, along each row
         self.sums = {(i, j): k.variable(constant(0, dtype), shape.lanes) for i in range(height) for j in self.columns}
 
-    def step(self, run_start: Index, run: Index, step: Index) -> None:
-        k, left = self.k, self.left
-        depth = (run * left.steps + step) * self.panel.stride
-        weights = {j: k.let(self.panel.buffer[depth + j].widened()) for j in self.columns}
-        for (i, j), total in self.sums.items():
-            k.assign(total, fma(self.rows[i][run_start + step * left.step_stride], weights[j], total))
+    def advance(self, depth: Index, steps: int) -> None:
+        k, dtype = self.k, self.left.buffer.dtype
+        stride = self.left.step_stride * dtype.itemsize
+        # An even stride folds into the addresses. Any other would take a register for each step.
+        together = steps if isinstance(stride, int) else 1
+        for first in range(0, steps, together):
+            offset = k.opaque(self.offset)
+            rows = [k.pointer(row + offset, dtype) for row in self.rows]
+            for step in range(together):
+                start = (depth + first + step) * self.panel.stride
+                weights = {j: k.let(self.panel.buffer[start + j].widened()) for j in self.columns}
+                for (i, j), total in self.sums.items():
+                    k.assign(total, fma(rows[i][step], weights[j], total))
+            k.assign(self.offset, offset + together * stride)
 
     def finish(self, out: Block, accumulate: Expr) -> None:
         k = self.k

@@ -108,6 +108,8 @@ class _Emitter(ValueEmitter):
         elif call.callee == "pause":
             name, hint = ("llvm.x86.sse2.pause", []) if self.target.is_x86 else ("llvm.aarch64.hint", ["i32"])
             f.effect(f"{f.declare(name, 'void', *hint)}({'i32 1' * len(hint)})")
+        elif call.callee == "opaque":
+            self.named[call.result] = f.result(f'call i64 asm "", "=r,0"({listed}) memory(none)')
         elif call.callee == "prefetch":
             prefetch = f.declare("llvm.prefetch.p0", "void", "ptr", "i32", "i32", "i32")
             f.effect(f"{prefetch}({f.convert('inttoptr', arguments[0], 'ptr')}, i32 0, i32 2, i32 1)")

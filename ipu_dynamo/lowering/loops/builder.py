@@ -250,6 +250,10 @@ class Kernel:
         self._block.append(Call(callee, tuple(as_expr(argument, torch.int64) for argument in arguments), result))
         return result
 
+    def opaque(self, value: Operand) -> Index:
+        """A scalar whose origin LLVM cannot see. Else it gives each address in a loop a counter, and spills them."""
+        return index_of(self.call("opaque", value))
+
     def read(self, value: Expr) -> Index:
         """Pin a scalar of either sign, for use in addresses."""
         return index_of(self.let(value))
