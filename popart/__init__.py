@@ -4,9 +4,9 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from popart.data_flow import AnchorReturnType, DataFlow
-from popart.devices import DeviceInfo, DeviceManager
-from popart.enums import (
+from popart._data_flow import AnchorReturnType, DataFlow
+from popart._devices import DeviceInfo, DeviceManager
+from popart._enums import (
     AccumulateOuterFragmentSchedule,
     AdamMode,
     AdaptiveMode,
@@ -42,9 +42,9 @@ from popart.enums import (
     VirtualGraphMode,
     WeightDecayMode,
 )
-from popart.errors import OutOfMemoryException, popart_exception, popart_internal_exception, popart_runtime_error
-from popart.logs import getLogger
-from popart.names import (
+from popart._errors import OutOfMemoryException, popart_exception, popart_internal_exception, popart_runtime_error
+from popart._logs import getLogger
+from popart._names import (
     reservedAccl1Prefix,
     reservedAccl2Prefix,
     reservedAccl3Prefix,
@@ -60,9 +60,9 @@ from popart.names import (
     reservedStepPrefix,
     reservedUpdatedVarPrefix,
 )
-from popart.optimizer_base import ClipNormSettings, Optimizer, OptimizerValue
-from popart.optimizers import SGD, Adam, Adaptive, ConstSGD
-from popart.options import (
+from popart._optimizer_base import ClipNormSettings, Optimizer, OptimizerValue
+from popart._optimizers import SGD, Adam, Adaptive, ConstSGD
+from popart._options import (
     AccumulateOuterFragmentSettings,
     AutomaticLossScalingSettings,
     BatchSerializationSettings,
@@ -71,14 +71,14 @@ from popart.options import (
     TensorLocation,
     TensorLocationSettings,
 )
-from popart.patterns import Patterns
-from popart.step_io import PyStepIO, PyStepIOCallback, PyWeightsIO
-from popart.tensor_info import CommGroup, InputSettings, InputShapeInfo, TensorInfo, VariableSettings
+from popart._patterns import Patterns
+from popart._step_io import PyStepIO, PyStepIOCallback, PyWeightsIO
+from popart._tensor_info import CommGroup, InputSettings, InputShapeInfo, TensorInfo, VariableSettings
 
 if TYPE_CHECKING:
-    from popart.building.builder import Builder
-    from popart.sessions import InferenceSession, Session, TrainingSession
-    from popart.supported import getSupportedOperations, getSupportedOperationsDefinition
+    from popart._building.builder import Builder
+    from popart._sessions import InferenceSession, Session, TrainingSession
+    from popart._supported import getSupportedOperations, getSupportedOperationsDefinition
 
 __all__ = [
     "SGD",
@@ -171,12 +171,12 @@ __all__ = [
 
 # PopTorch programs import this package for its enumerations alone, so what needs `onnx` loads on first use.
 _NEEDING_ONNX = {
-    "Builder": "popart.building.builder",
-    "InferenceSession": "popart.sessions",
-    "Session": "popart.sessions",
-    "TrainingSession": "popart.sessions",
-    "getSupportedOperations": "popart.supported",
-    "getSupportedOperationsDefinition": "popart.supported",
+    "Builder": "popart._building.builder",
+    "InferenceSession": "popart._sessions",
+    "Session": "popart._sessions",
+    "TrainingSession": "popart._sessions",
+    "getSupportedOperations": "popart._supported",
+    "getSupportedOperationsDefinition": "popart._supported",
 }
 
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from popxl import dtypes
+from popxl._operations import Block, Literal, Op
+from popxl._values import Tensor, TensorSpec
 from popxl.context import enter_graph, get_current_graph, leave_graph
-from popxl.operations import Block, Literal, Op
-from popxl.values import Tensor, TensorSpec
 
 if TYPE_CHECKING:
     from popxl.ir import Ir

@@ -6,13 +6,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from popxl._values import Tensor, TensorSpec
+from popxl._variables import Variable
 from popxl.graph import Graph, Names, graph_input, graph_output
 from popxl.module import Module
 from popxl.remote_buffer import RemoteBuffer
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
-from popxl.values import Tensor, TensorSpec
-from popxl.variables import Variable
 
 
 class Ir:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable
 
 from popxl import dtypes
+from popxl._values import TensorSpec, as_shape
 from popxl.context import get_ir
 from popxl.replica_grouping import ReplicaGrouping, grouping_or_all
-from popxl.values import TensorSpec, as_shape
 
 __all__ = ["RemoteBuffer", "remote_buffer", "replica_sharded_buffer"]
 

@@ -10,13 +10,13 @@ import torch
 
 from ipu_dynamo.compiler import compile_plan
 from ipu_dynamo.hardware import Estimate, check_fit, estimate_plan
+from popxl._lowering.planning import Lowered
+from popxl._values import Tensor
+from popxl._variables import Constant, Variable
+from popxl._weights import HostWeights
 from popxl.ir import Ir
-from popxl.lowering.planning import Lowered
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 from popxl.utils import to_numpy
-from popxl.values import Tensor
-from popxl.variables import Constant, Variable
-from popxl.weights import HostWeights
 
 _DEVICE_KINDS = ("cpu", "ipu_model", "ipu_hw")
 
@@ -187,7 +187,7 @@ class Session:
 def _chip_of(device: Any) -> dict[str, Any]:
     if isinstance(device, str):
         return {}
-    from popart.devices import CHIPS
+    from popart._devices import CHIPS
 
     return {"target": CHIPS[device.version][0], "tiles": device.tilesPerIPU}
 

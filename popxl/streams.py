@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from popxl import dtypes
+from popxl._values import TensorSpec
 from popxl.context import get_ir
-from popxl.values import TensorSpec
 
 __all__ = ["DeviceToHostStream", "HostToDeviceStream", "d2h_stream", "h2d_stream"]
 

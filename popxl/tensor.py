@@ -3,10 +3,8 @@
 import numpy as np
 import torch
 
-from popxl.graph import graph_input, graph_output
-from popxl.remote_buffer import replica_sharded_buffer
-from popxl.values import Tensor, TensorByRef, TensorSpec
-from popxl.variables import (
+from popxl._values import Tensor, TensorByRef, TensorSpec
+from popxl._variables import (
     Constant,
     Variable,
     constant,
@@ -15,6 +13,8 @@ from popxl.variables import (
     replica_sharded_variable,
     variable,
 )
+from popxl.graph import graph_input, graph_output
+from popxl.remote_buffer import replica_sharded_buffer
 
 __all__ = [
     "Constant", "HostScalarTensor", "HostTensor", "ScalarType", "Tensor", "TensorByRef", "TensorLike", "TensorSpec",

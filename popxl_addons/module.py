@@ -14,7 +14,7 @@ import popxl
 from popxl import Graph, ReplicaGrouping, Tensor
 from popxl.context import gcg
 from popxl.transforms import GradGraphInfo
-from popxl_addons.custom_gradient import Restored, Saved, VariableGradients, build_gradient_graph
+from popxl_addons._custom_gradient import Restored, Saved, VariableGradients, build_gradient_graph
 from popxl_addons.dot_tree import Key
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.graph_cache import GraphCache

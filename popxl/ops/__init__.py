@@ -1,17 +1,7 @@
 """The operations. Each adds itself to the graph that is being built."""
 
 from popxl.ops import collectives, var_updates
-from popxl.ops.call import (
-    CallSiteInfo,
-    ConditionalSiteInfo,
-    call,
-    call_with_info,
-    conditional,
-    conditional_with_info,
-    repeat,
-    repeat_with_info,
-)
-from popxl.ops.elementwise import (
+from popxl.ops._elementwise import (
     abs,
     add,
     add_,
@@ -58,14 +48,14 @@ from popxl.ops.elementwise import (
     tanh,
     where,
 )
-from popxl.ops.float8 import (
+from popxl.ops._float8 import (
     conv_pow2scaled,
     conv_transpose_pow2scaled,
     matmul_pow2scaled,
     pow2scale_cast_from_fp8,
     pow2scale_cast_to_fp8,
 )
-from popxl.ops.indexing import (
+from popxl.ops._indexing import (
     dynamic_slice,
     dynamic_update,
     dynamic_update_,
@@ -75,17 +65,17 @@ from popxl.ops.indexing import (
     scatter_reduce,
     tied_gather,
 )
-from popxl.ops.linear import average_pool, conv, conv_transpose, matmul, max_pool
-from popxl.ops.norms_and_losses import (
+from popxl.ops._linear import average_pool, conv, conv_transpose, matmul, max_pool
+from popxl.ops._norms_and_losses import (
     batch_norm_inference,
     group_norm,
     layer_norm,
     nll_loss,
     nll_loss_with_softmax_grad,
 )
-from popxl.ops.printing import print_tensor
-from popxl.ops.random import dropout, random_normal, random_uniform, shaped_dropout, split_random_seed
-from popxl.ops.reductions import (
+from popxl.ops._printing import print_tensor
+from popxl.ops._random import dropout, random_normal, random_uniform, shaped_dropout, split_random_seed
+from popxl.ops._reductions import (
     argmax,
     argmin,
     cumsum,
@@ -105,8 +95,8 @@ from popxl.ops.reductions import (
     sumsquare,
     topk,
 )
-from popxl.ops.resampling import interpolate, roi_align
-from popxl.ops.shapes import (
+from popxl.ops._resampling import interpolate, roi_align
+from popxl.ops._shapes import (
     concat,
     concat_,
     detach,
@@ -126,7 +116,7 @@ from popxl.ops.shapes import (
     transpose,
     transpose_,
 )
-from popxl.ops.transfers import (
+from popxl.ops._transfers import (
     host_load,
     host_store,
     io_tile_copy,
@@ -135,6 +125,16 @@ from popxl.ops.transfers import (
     remote_load,
     remote_load_,
     remote_store,
+)
+from popxl.ops.call import (
+    CallSiteInfo,
+    ConditionalSiteInfo,
+    call,
+    call_with_info,
+    conditional,
+    conditional_with_info,
+    repeat,
+    repeat_with_info,
 )
 
 __all__ = [

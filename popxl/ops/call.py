@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from popxl import dtypes
+from popxl._operations import Call, Conditional, Repeat
+from popxl._values import Tensor
+from popxl._variables import constant
 from popxl.context import get_current_graph
 from popxl.graph import Graph
-from popxl.operations import Call, Conditional, Repeat
-from popxl.ops.elementwise import cast
-from popxl.values import Tensor
-from popxl.variables import constant
+from popxl.ops._elementwise import cast
 
 Bindings = Mapping[Tensor, Any] | None
 

@@ -13,11 +13,11 @@ import torch
 import torch.nn.functional as F
 
 from ipu_dynamo import primitives
+from popxl._values import Tensor
 from popxl.context import get_ir, ipu
-from popxl.ops.building import alike, apply, axis_of, require_one_of, update, widened
+from popxl.ops._building import alike, apply, axis_of, require_one_of, update, widened
 from popxl.remote_buffer import shard_shape
 from popxl.replica_grouping import ReplicaGrouping, grouping_or_all
-from popxl.values import Tensor
 
 __all__ = [
     "CollectiveOps", "all_reduce", "all_reduce_identical_grad_inputs", "all_reduce_identical_inputs",

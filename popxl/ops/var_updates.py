@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from popxl.ops.building import Mathematics, apply, axis_of, require_integers, update, widened
-from popxl.values import Tensor
+from popxl._values import Tensor
+from popxl.ops._building import Mathematics, apply, axis_of, require_integers, update, widened
 
 __all__ = [
     "accumulate_", "accumulate_mean_", "accumulate_moving_average_", "accumulate_moving_average_square_",

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import fx
 
+from popxl._operations import Call, Op, Pure
+from popxl._values import Tensor
 from popxl.graph import Graph, graph_input, graph_output
-from popxl.operations import Call, Op, Pure
-from popxl.transforms.connections import (
+from popxl.transforms._connections import (
     ExpectedConnection,
     ExpectedConnectionType,
     GradGraphInfo,
     gradients_of,
     values_of,
 )
-from popxl.transforms.joint_trace import JointTrace, Origin
-from popxl.transforms.replay import replay
-from popxl.values import Tensor
+from popxl.transforms._joint_trace import JointTrace, Origin
+from popxl.transforms._replay import replay
 
 __all__ = ["ExpectedConnection", "ExpectedConnectionType", "GradGraphInfo", "autodiff"]
 

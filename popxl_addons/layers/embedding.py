@@ -6,7 +6,7 @@ import numpy as np
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl_addons.layers.initial_values import truncated_normal
+from popxl_addons.layers._initial_values import truncated_normal
 from popxl_addons.module import Module
 
 _ROW_MULTIPLE = 16

@@ -1,7 +1,7 @@
 """Group normalisation."""
 
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl_addons.layers.normalisation import Normalisation
+from popxl_addons.layers._normalisation import Normalisation
 
 
 class GroupNorm(Normalisation):

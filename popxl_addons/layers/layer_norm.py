@@ -1,7 +1,7 @@
 """Layer normalisation."""
 
 from popxl import Tensor, ops
-from popxl_addons.layers.normalisation import Normalisation
+from popxl_addons.layers._normalisation import Normalisation
 
 
 class LayerNorm(Normalisation):

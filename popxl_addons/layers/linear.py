@@ -8,7 +8,7 @@ import numpy as np
 import popxl
 from popxl import ReplicaGrouping, Tensor
 from popxl.utils import to_numpy
-from popxl_addons.layers.initial_values import truncated_normal
+from popxl_addons.layers._initial_values import truncated_normal
 from popxl_addons.module import Module
 from popxl_addons.named_tensors import NamedTensors
 

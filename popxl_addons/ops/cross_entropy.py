@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from popxl import Tensor
-from popxl.ops.building import apply, apply_many, widened
-from popxl.ops.norms_and_losses import Labels
+from popxl.ops._building import apply, apply_many, widened
+from popxl.ops._norms_and_losses import Labels
 
 
 def cross_entropy(x: Tensor, labels: Tensor, ignore_index: Any = None, reduction: str = "mean") -> Tensor:

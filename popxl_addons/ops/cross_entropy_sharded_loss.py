@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from popxl import ReplicaGrouping, Tensor
-from popxl.ops.building import apply, widened
+from popxl.ops._building import apply, widened
+from popxl.ops._norms_and_losses import Labels
 from popxl.ops.collectives import Group, paired
-from popxl.ops.norms_and_losses import Labels
 
 
 def cross_entropy_sharded_loss(

@@ -1,7 +1,7 @@
 """A gradient's part of the global norm."""
 
 import popxl
-from popxl.ops.building import apply
+from popxl.ops._building import apply
 
 
 def grad_reduce_square_add(t: popxl.Tensor, loss_scaling: float) -> popxl.Tensor:

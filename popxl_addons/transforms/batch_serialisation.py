@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import popxl
 from popxl import DeviceToHostStream, HostToDeviceStream, RemoteBuffer, ReplicaGrouping, Tensor, ops
-from popxl.ops.building import require_one_of
+from popxl.ops._building import require_one_of
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.remote import create_remote_buffer

@@ -3,9 +3,9 @@
 import popxl
 from ipu_dynamo import primitives
 from popxl import Graph, Tensor, ops
-from popxl.ops.building import apply
+from popxl.ops._building import apply
 from popxl.transforms import GradGraphInfo
-from popxl.transforms.connections import gradients_of, values_of
+from popxl.transforms._connections import gradients_of, values_of
 from popxl_addons.graph import GraphWithNamedArgs
 
 

@@ -17,9 +17,9 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import popart
-from popart.importer.functions import is_function
-from popart.importer.graph import read_graph, read_opsets
-from popart.importer.rules import find_rule
+from popart._importer.functions import is_function
+from popart._importer.graph import read_graph, read_opsets
+from popart._importer.rules import find_rule
 
 POPART_OPERATORS = """
     Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Cast Ceil Clip Concat

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from popxl import ReplicaGrouping, Tensor
-from popxl.ops.building import apply, require_one_of
+from popxl.ops._building import apply, require_one_of
 from popxl.ops.collectives import Group, paired, replicated_all_reduce
 
 __all__ = [

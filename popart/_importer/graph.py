@@ -1,0 +1,135 @@
+"""An ONNX graph as plain Python data."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+
+from popart._errors import popart_exception
+from popart._importer.files import read_tensor
+
+GRAPHCORE = "ai.graphcore"
+# Attributes with this prefix place or tune a node. They are no part of its mathematics.
+HINT_PREFIX = "__"
+VIRTUAL_GRAPH, PIPELINE_STAGE, EXECUTION_PHASE = "__ipu_number", "__pipeline_stage", "__execution_phase"
+RECOMPUTE, PARTIALS_TYPE = "__recompute_output_in_backward_pass", "__partials_type"
+MEMORY_PROPORTION = "__available_memory_proportion"
+# The key in an input's metadata that says that all replicas receive the same data.
+BROADCAST = "popart.broadcast"
+
+Opsets = Mapping[str, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    domain: str
+    op_type: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    hints: Mapping[str, Any]
+    opsets: Opsets
+    proto: onnx.NodeProto
+
+    @property
+    def schema(self) -> onnx.defs.OpSchema | None:
+        return None if self.domain else find_schema(self.op_type, self.opsets.get("", 0))
+
+    @property
+    def name(self) -> str:
+        return self.proto.name or next(iter(self.outputs), "")
+
+    def subgraphs(self) -> list[Graph]:
+        return [value for value in self.attributes.values() if isinstance(value, Graph)]
+
+    def reads(self) -> set[str]:
+        """Its inputs, and what its subgraphs take from around them."""
+        return {*self.inputs, *(name for graph in self.subgraphs() for name in graph.free_names())} - {""}
+
+    def __str__(self) -> str:
+        place = self.proto.doc_string.partition("\n")[0][:100]
+        return f"{self.op_type} node {self.name!r}" + (f" ({place})" if place else "")
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: Sequence[Node]
+    initializers: Mapping[str, np.ndarray]
+
+    def free_names(self) -> set[str]:
+        defined = {*self.inputs, *self.initializers, *(name for node in self.nodes for name in node.outputs)}
+        return {*self.outputs, *(name for node in self.nodes for name in node.reads())} - defined
+
+
+def walk(nodes: Sequence[Node]) -> Iterator[Node]:
+    """Every node, those of subgraphs included."""
+    for node in nodes:
+        yield node
+        for graph in node.subgraphs():
+            yield from walk(graph.nodes)
+
+
+def needed_for(wanted: Collection[str], nodes: Sequence[Node], kept: Collection[Node] = ()) -> list[Node]:
+    """The nodes that the tensors `wanted` and the nodes `kept` depend on, in order."""
+    names, needed = set(wanted), []
+    for node in reversed(nodes):
+        if node in kept or names.intersection(node.outputs):
+            needed.append(node)
+            names |= node.reads()
+    return needed[::-1]
+
+
+@cache
+def find_schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def read_opsets(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in proto.opset_import}
+
+
+def read_graph(proto: onnx.GraphProto, opsets: Opsets) -> Graph:
+    if proto.sparse_initializer:
+        raise popart_exception("Sparse initializers are not supported.")
+    initializers = {tensor.name: read_tensor(tensor) for tensor in proto.initializer}
+    return Graph(
+        tuple(value.name for value in proto.input if value.name not in initializers),
+        tuple(value.name for value in proto.output),
+        [read_node(node, opsets) for node in proto.node],
+        initializers,
+    )
+
+
+def read_node(proto: onnx.NodeProto, opsets: Opsets) -> Node:
+    values = {attribute.name: read_attribute(attribute, opsets) for attribute in proto.attribute}
+    hints = {name: values.pop(name) for name in list(values) if name.startswith(HINT_PREFIX)}
+    inputs, outputs = tuple(proto.input), tuple(proto.output)
+    return Node(_domain(proto.domain), proto.op_type, inputs, outputs, values, hints, opsets, proto)
+
+
+def read_attribute(proto: onnx.AttributeProto, opsets: Opsets) -> Any:
+    try:
+        value = onnx.helper.get_attribute_value(proto)
+    except ValueError as error:
+        raise popart_exception(f"The attribute {proto.name!r} is damaged: {error}") from None
+    if proto.type == proto.GRAPH:
+        return read_graph(value, opsets)
+    if proto.type == proto.TENSOR:
+        return read_tensor(value)
+    if proto.type == proto.STRINGS:
+        return [text.decode(errors="replace") for text in value]
+    return value.decode(errors="replace") if proto.type == proto.STRING else value
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name

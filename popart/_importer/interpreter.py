@@ -1,0 +1,213 @@
+"""Evaluate ONNX nodes with PyTorch calls, inside a capture.
+
+A node whose inputs are all constants is computed on the spot, outside the capture. `Shape` gives a constant, so shape
+arithmetic leaves nothing in the graph.
+"""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor
+
+from ipu_dynamo.compiler import annotate, user_frame
+from ipu_dynamo.torch_internals import outside_capture
+from ipu_dynamo.training import round_stochastically
+from popart._enums import DataType
+from popart._errors import popart_exception
+from popart._importer import idioms
+from popart._importer.element_types import convert, from_torch, narrowed, to_onnx
+from popart._importer.functions import Functions, expand, is_function
+from popart._importer.graph import Graph, Node, walk
+from popart._importer.rules import Rule, find_rule
+from popart._importer.values import Call, Context, Value, constant
+
+_RULE_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, KeyError, ZeroDivisionError, AssertionError)
+
+
+def check_supported(nodes: Sequence[Node], functions: Functions) -> None:
+    for node in walk(nodes):
+        if find_rule(node) is None and not is_function(node, functions):
+            raise popart_exception(
+                f"{node}: the operator {node.op_type} of {node.domain or 'ai.onnx'}, "
+                f"opset {node.opsets.get(node.domain, 'not imported')}, is not supported."
+            )
+
+
+class Scope:
+    """The values of one graph, by name."""
+
+    def __init__(self, context: Context, outer: Mapping[str, Any] | None = None) -> None:
+        self.context = context
+        self.values: ChainMap[str, Any] = ChainMap({}, outer or {})  # type: ignore[arg-type]
+        self._is_main = outer is None
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self.values:
+            raise popart_exception(f"no input, weight or earlier node gives the tensor {name!r}.")
+        return self.values[name]
+
+    def bind(self, name: str, value: Value) -> None:
+        if self._is_main and name in self.context.watched and value.tensor.is_floating_point():
+            # A tensor of its own, with no visible origin, so that no idiom leads the gradient around it.
+            tensor = value.tensor.clone()
+            value = Value(tensor if tensor.requires_grad else tensor.requires_grad_(), value.type, weight=value.weight)
+        self.values[name] = value
+
+    def run(self, nodes: Sequence[Node]) -> None:
+        frame = user_frame()
+        for node in nodes:
+            inputs: list[Value | None] = []
+            try:
+                inputs = [self[name] if name else None for name in node.inputs]
+                # A check that fails on the device names the node, beside the line that made the session.
+                source = frame and (*frame[:2], str(node))
+                with annotate(module=node.name, source=source, **self.context.notes.get(node, {})):
+                    fold = partial(_fold, context=self.context)
+                    outputs = _evaluate(Call(node, inputs, self.context, self._run_subgraph, self.__getitem__, fold))
+                if any(node.outputs[len(outputs) :]):
+                    raise popart_exception(f"it has {len(node.outputs)} outputs, and only {len(outputs)} are defined.")
+            except (popart_exception, *_RULE_ERRORS) as error:
+                given = ", ".join(f"{value.type.name}{value.info.shape()}" for value in inputs if value)
+                cause = None if isinstance(error, popart_exception) else error
+                raise popart_exception(f"{node}{f', given {given}' if given else ''}: {error}") from cause
+            for name, value in zip(node.outputs, outputs):
+                if name:
+                    self.bind(name, value)
+
+    def _run_subgraph(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        if len(arguments) != len(graph.inputs):
+            raise popart_exception(f"its subgraph takes {len(graph.inputs)} inputs, not {len(arguments)}.")
+        inner = Scope(self.context, self.values)
+        inner.values.update({name: constant(array) for name, array in graph.initializers.items()})
+        inner.values.update(zip(graph.inputs, arguments))
+        inner.run(graph.nodes)
+        return [inner[name] for name in graph.outputs]
+
+
+def _evaluate(call: Call) -> list[Value]:
+    rule = find_rule(call.node)
+    if rule is None:
+        return _inline(call)
+    result_types = _result_types(call)
+    folds = rule.foldable and all(value is None or value.is_constant for value in call.inputs)
+    rounds = (
+        call.context.stochastic_rounding and not folds and rule.rounds and DataType.FLOAT16 in result_types.values()
+    )
+    with outside_capture() if folds else nullcontext():
+        results = None if folds or rounds else idioms.recognise(call)
+        if results is None:
+            results = _apply(rule, call, widen=rounds)
+        values = []
+        for index, result in enumerate(results if isinstance(results, list | tuple) else [results]):
+            first = call.inputs[0] if call.inputs else None
+            if isinstance(result, Value):
+                values.append(result)
+            elif first is not None and result is first.tensor and result_types.get(index, first.type) == first.type:
+                values.append(first)
+            else:
+                element_type = result_types.get(index, from_torch(result.dtype))
+                if rounds and element_type == DataType.FLOAT16:
+                    result = _round_to_half(result)
+                values.append(Value(convert(result, element_type), element_type, folds, None, call, index))
+    return values
+
+
+def _apply(rule: Rule, call: Call, widen: bool) -> Any:
+    attributes = {name: value for name, value in call.node.attributes.items() if name not in rule.ignored}
+    if unknown := attributes.keys() - rule.keywords:
+        raise popart_exception(f"the attribute {min(unknown)!r} is not supported.")
+    arguments: list[Any] = []
+    for position, value in enumerate(call.inputs):
+        kind = rule.kind(position)
+        if value is None or kind is Value:
+            arguments.append(value)
+        elif kind is Tensor:
+            arguments.append(value.tensor.float() if widen and value.type == DataType.FLOAT16 else value.tensor)
+        elif known := _fold(value, call.context):
+            arguments.append(known.tolist())
+        else:
+            raise popart_exception(
+                f"its input {call.node.inputs[position]!r} must be known when the model is compiled, as an IPU "
+                "program has fixed shapes. Compute it from constants, initializers and shapes alone."
+            )
+    while arguments and arguments[-1] is None:
+        arguments.pop()
+    return rule.function(*arguments, **attributes, **({"call": call} if "call" in rule.keywords else {}))
+
+
+def _fold(value: Value, context: Context) -> Value | None:
+    """`value` as a constant, taking the weights that it depends on as they now are."""
+    if value.is_constant:
+        return value
+    if value.weight is not None:
+        context.baked.add(value.weight)
+        return constant(context.weights[value.weight])
+    rule = find_rule(value.call.node) if value.call else None
+    if value.call is None or rule is None or not rule.foldable:
+        return None
+    inputs = []
+    for operand in value.call.inputs:
+        inputs.append(operand and _fold(operand, context))
+        if operand and not inputs[-1]:
+            return None
+    return _evaluate(replace(value.call, inputs=inputs))[value.output_index]
+
+
+def _result_types(call: Call) -> dict[int, DataType]:
+    """The outputs' types, where the schema ties them to an input's. ONNX never promotes, so tied inputs must agree."""
+    schema = call.node.schema
+    if schema is None:
+        first = call.inputs[0] if call.inputs else None
+        return {0: first.type} if first else {}
+    if not schema.min_input <= len(call.inputs) <= schema.max_input:
+        raise popart_exception(f"{len(call.inputs)} is not a valid number of inputs.")
+    bound: dict[str, DataType] = {}
+    formal_inputs, formal_outputs = schema.inputs, schema.outputs
+    for position, value in enumerate(call.inputs):
+        formal = formal_inputs[min(position, len(formal_inputs) - 1)]
+        if value is None and formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
+            raise popart_exception(f"its input {formal.name} is required.")
+        if value is not None and formal.is_homogeneous:
+            expected = bound.setdefault(formal.type_str, value.type)
+            if narrowed(expected) == narrowed(value.type):
+                continue
+            if _scales_half(call):
+                bound[formal.type_str] = DataType.FLOAT16
+            elif call.node.op_type != "BatchNormalization":  # Its statistics may be wider than its data.
+                raise popart_exception(f"{expected.name} and {value.type.name} cannot be mixed. Cast one of them.")
+    names = [formal_outputs[min(index, len(formal_outputs) - 1)].type_str for index in range(call.output_count)]
+    return {index: bound[name] for index, name in enumerate(names) if name in bound}
+
+
+def _scales_half(call: Call) -> bool:
+    """PopART lets one FLOAT number multiply a FLOAT16 tensor."""
+    sizes = {value.type: value.tensor.numel() for value in call.inputs if value}
+    return call.node.op_type == "Mul" and DataType.FLOAT16 in sizes and sizes.get(DataType.FLOAT) == 1
+
+
+def _inline(call: Call) -> list[Value]:
+    types = [
+        onnx.helper.make_tensor_type_proto(to_onnx(value.type), value.info.shape()) if value else onnx.TypeProto()
+        for value in call.inputs
+    ]
+    body = expand(call.node, call.context.functions, types)
+    check_supported(body.nodes, call.context.functions)
+    scope = Scope(call.context, {})
+    scope.values.update(zip(body.inputs, call.inputs))
+    absent = set(body.inputs) - {name for name, value in scope.values.items() if value}
+    scope.run([replace(node, inputs=tuple("" if x in absent else x for x in node.inputs)) for node in body.nodes])
+    # An output that the node leaves out may not have been computed.
+    return [scope[inner] if outer else constant(np.zeros(0)) for inner, outer in zip(body.outputs, call.node.outputs)]
+
+
+def _round_to_half(x: Tensor) -> Tensor:
+    """Round stochastically. The gradient passes straight through."""
+    rounded = round_stochastically(x.detach(), torch.float16, torch.rand(x.shape)).to(x.dtype)
+    return torch.where(x.isfinite(), rounded + (x - x.detach()), x) if x.requires_grad else rounded

@@ -1,0 +1,20 @@
+"""One PyTorch function for each operator. Importing a module registers its rules."""
+
+from popart._importer.rules import (  # noqa: F401
+    control,
+    elementwise,
+    graphcore,
+    indexing,
+    losses,
+    normalization,
+    products,
+    random,
+    recurrent,
+    reductions,
+    resampling,
+    shapes,
+    windows,
+)
+from popart._importer.rules.registry import RULES, Rule, find_rule
+
+__all__ = ["RULES", "Rule", "find_rule"]

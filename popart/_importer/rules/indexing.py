@@ -1,0 +1,163 @@
+"""Operators that read or write at positions given by a tensor. The device checks every position."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from popart._enums import ScatterReduction
+from popart._importer.graph import GRAPHCORE
+from popart._importer.rules.registry import along, axis_of, require, rule, single
+from popart._importer.values import Value
+
+Ints = Sequence[int]
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
+_GRAPHCORE_REDUCTIONS = {
+    ScatterReduction.Sum: "sum",
+    ScatterReduction.Max: "amax",
+    ScatterReduction.Min: "amin",
+    ScatterReduction.Mul: "prod",
+}
+
+
+def _from_front(indices: Tensor, size: int) -> Tensor:
+    require(not indices.is_floating_point(), "indices must be integers.")
+    indices = indices.long()
+    return torch.where(indices < 0, indices + size, indices)
+
+
+@rule("Gather")
+def gather(x: Tensor, indices: Value, *, axis: int = 0) -> Tensor:
+    axis = axis_of(x, axis)
+    if indices.is_constant and indices.tensor.dim() == 0:
+        return x.select(axis, indices.tolist())
+    positions = _from_front(indices.tensor, x.shape[axis])
+    if axis == 0 and x.dim() == 2:
+        return F.embedding(positions, x)
+    return x.index_select(axis, positions.flatten()).reshape(x.shape[:axis] + positions.shape + x.shape[axis + 1 :])
+
+
+@rule("GroupedGather", domain=GRAPHCORE)
+def grouped_gather(x: Tensor, indices: Tensor, *, axis: int = 0, group_size: int = 1) -> Tensor:
+    """A separate gather for each entry of the first axis."""
+    axis = axis_of(x, axis)
+    if group_size == 1 and axis == 0:
+        return gather(x, Value.of(indices))
+    require(axis > 0 and len(x) == len(indices) == group_size, f"both inputs need a first axis of {group_size} groups.")
+    shape = [group_size if each == 0 else -1 if each == axis else 1 for each in range(x.dim())]
+    positions = _from_front(indices, x.shape[axis]).reshape(shape)
+    picked = x.gather(axis, positions.expand([-1 if each == axis else size for each, size in enumerate(x.shape)]))
+    return picked.reshape(x.shape[:axis] + indices.shape[1:] + x.shape[axis + 1 :])
+
+
+@rule("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return x.gather(axis, _from_front(indices, x.shape[axis]))
+
+
+@rule("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    batches = [along(torch.arange(x.shape[axis]), axis, indices.dim() - 1) for axis in range(batch_dims)]
+    return x[(*batches, *indices.long().unbind(-1))]
+
+
+@rule("Scatter", "ScatterElements")
+def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+    positions = _from_front(indices, x.shape[axis])
+    if reduction == "none":
+        return x.scatter(axis, positions, updates)
+    return x.scatter_reduce(axis, positions, updates, _REDUCTIONS[reduction])
+
+
+@rule("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    positions = indices.long().unbind(-1)
+    if reduction in ("none", "add"):
+        return x.index_put(positions, updates, accumulate=reduction == "add")
+    offsets = torch.arange(x.numel()).reshape(x.shape)[positions]
+    return x.flatten().scatter_reduce(0, offsets.flatten(), updates.flatten(), _REDUCTIONS[reduction]).view(x.shape)
+
+
+@rule("ScatterReduce", domain=GRAPHCORE)
+def scatter_reduce(
+    source: Tensor,
+    indices: Tensor,
+    initial: Tensor | None = None,
+    *,
+    axis_size: int,
+    axis: int = -1,
+    reduction: int = 0,
+) -> Tensor:
+    require(axis_size > 0, "axis_size must be positive.")
+    axis = axis_of(source, axis)
+    if indices.dim() == 1:
+        indices = along(indices, axis, source.dim())
+    positions = indices.long().reshape(*indices.shape, *[1] * (source.dim() - indices.dim())).expand_as(source)
+    shape = (*source.shape[:axis], axis_size, *source.shape[axis + 1 :])
+    target = source.new_zeros(shape) if initial is None else initial
+    if reduction == ScatterReduction.NoReduction:
+        return target.scatter(axis, positions, source)
+    kind = _GRAPHCORE_REDUCTIONS[ScatterReduction(reduction)]
+    return target.scatter_reduce(axis, positions, source, kind, include_self=initial is not None)
+
+
+@rule("OneHot")
+def one_hot(indices: Tensor, depth: float, values: Tensor, *, axis: int = -1) -> Tensor:
+    axis, count = axis_of(indices, axis, 1), int(single(depth))
+    hot = _from_front(indices.long(), count).unsqueeze(axis) == along(torch.arange(count), axis, indices.dim() + 1)
+    return torch.where(hot, values[1], values[0])
+
+
+@rule("TopK")
+def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
+    # ONNX breaks ties by position, which `torch.topk` does not promise.
+    return [part.narrow(axis, 0, single(k)) for part in x.sort(dim=axis, descending=bool(largest), stable=True)]
+
+
+@rule("Sort", domain=GRAPHCORE)
+def sort(x: Tensor, *, axis: int = -1, descending: int = 0, stable: int = 0) -> list[Tensor]:
+    return list(x.sort(dim=axis, descending=bool(descending), stable=True))
+
+
+@rule("Bucketize", domain=GRAPHCORE, foldable=False)
+def bucketize(x: Tensor, boundaries: Tensor, *, right: int = 0) -> Value:
+    return Value.of(torch.bucketize(x, boundaries, right=bool(right), out_int32=True))
+
+
+def _window(x: Tensor, starts: Tensor, axes: Ints, sizes: Ints) -> tuple[Tensor | slice, ...]:
+    """An index of the block of `x` at `starts`. It keeps the axes in place, as its tensors are all adjacent."""
+    require(len(axes) == len(sizes) == starts.numel(), "it needs one start and one size for each axis.")
+    ranges = {
+        axis_of(x, axis): start + torch.arange(size)
+        for axis, size, start in zip(axes, sizes, starts.long().flatten().unbind())
+    }
+    span = range(min(ranges), max(ranges) + 1)
+    indices = [ranges[axis] if axis in ranges else torch.arange(x.shape[axis]) for axis in span]
+    return (*[slice(None)] * span[0], *(along(index, place, len(span)) for place, index in enumerate(indices)))
+
+
+# `noOverlap` lets the original skip summing gradients. Summing is right in either case.
+@rule("DynamicSlice", domain=GRAPHCORE, ignored=("noOverlap",))
+def dynamic_slice(x: Tensor, starts: Tensor, like: Tensor | None = None, *, axes: Ints, sizes: Ints) -> Tensor:
+    block = x[_window(x, starts, axes, sizes)]
+    return block if like is None else block.reshape(like.shape)
+
+
+@rule("DynamicUpdate", domain=GRAPHCORE, ignored=("noOverlap",))
+def dynamic_update(x: Tensor, starts: Tensor, block: Tensor, *, axes: Ints, sizes: Ints) -> Tensor:
+    window, result = _window(x, starts, axes, sizes), x.clone()
+    result[window] = block.reshape(x[window].shape)
+    return result
+
+
+@rule("DynamicAdd", domain=GRAPHCORE, ignored=("noOverlap",))
+def dynamic_add(x: Tensor, starts: Tensor, block: Tensor, *, axes: Ints, sizes: Ints) -> Tensor:
+    old = dynamic_slice(x, starts, block, axes=axes, sizes=sizes)
+    return dynamic_update(x, starts, old + block, axes=axes, sizes=sizes)
+
+
+@rule("DynamicZero", domain=GRAPHCORE, ignored=("noOverlap",))
+def dynamic_zero(x: Tensor, starts: Tensor, *, axes: Ints, sizes: Ints) -> Tensor:
+    old = dynamic_slice(x, starts, axes=axes, sizes=sizes)
+    return dynamic_update(x, starts, torch.zeros_like(old), axes=axes, sizes=sizes)

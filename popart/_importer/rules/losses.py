@@ -1,0 +1,45 @@
+"""Graphcore's losses. A reduction spans one micro-batch on one replica."""
+
+import torch
+from torch import Tensor
+
+from popart._importer.graph import GRAPHCORE
+from popart._importer.rules.registry import require, rule
+from popart._importer.values import Call
+
+
+@rule("IdentityLoss", domain=GRAPHCORE)
+def identity_loss(x: Tensor, *, reduction: str = "Mean") -> Tensor:
+    require(reduction in ("Sum", "Mean", "None"), f"{reduction!r} is not a reduction.")
+    if reduction == "None":
+        return x
+    return x.sum() if reduction == "Sum" else (x if x.is_floating_point() else x.double()).mean()
+
+
+@rule("L1", domain=GRAPHCORE, ignored=("lambda",))  # A Python keyword, so the rule fetches it.
+def l1_loss(x: Tensor, *, reduction: str = "Mean", call: Call) -> Tensor:
+    return call.node.attributes["lambda"] * identity_loss(
+        x.float().abs() if x.itemsize < 4 else x.abs(), reduction=reduction
+    )
+
+
+@rule("Nll", domain=GRAPHCORE)
+def negative_log_likelihood(
+    p: Tensor,
+    labels: Tensor,
+    *,
+    reduction: str = "Mean",
+    ignoreIndex: int | None = None,
+    inputIsLogProbability: int = 0,
+) -> Tensor:
+    require(not labels.is_floating_point(), "labels must be integers.")
+    require(labels.numel() * p.shape[-1] == p.numel(), "it needs one label for each row of classes.")
+    classes = labels.long().reshape(*p.shape[:-1], 1)
+    counted = None if ignoreIndex is None else classes != ignoreIndex
+    picked = p.gather(-1, classes if counted is None else classes * counted)
+    if counted is not None:
+        picked = torch.where(counted, picked, 0 if inputIsLogProbability else 1)
+    losses = -(picked if inputIsLogProbability else picked.log()).reshape(labels.shape)
+    if counted is not None and reduction == "Mean":
+        return losses.sum(dtype=torch.promote_types(p.dtype, torch.float32)) / counted.sum().clamp(min=1)
+    return identity_loss(losses, reduction=reduction)

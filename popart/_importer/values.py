@@ -1,0 +1,114 @@
+"""What the interpreter passes between rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ipu_dynamo.torch_internals import outside_capture
+from popart._enums import DataType
+from popart._errors import popart_exception
+from popart._importer.element_types import convert, from_torch, to_tensor
+from popart._importer.functions import Functions
+from popart._importer.graph import Graph, Node
+from popart._tensor_info import TensorInfo, data_type
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor with its ONNX type and its origin. A constant holds real data, and any other value a stand-in."""
+
+    tensor: Tensor
+    type: DataType
+    is_constant: bool = False
+    weight: str | None = None
+    call: Call | None = None
+    output_index: int = 0
+
+    @staticmethod
+    def of(tensor: Tensor) -> Value:
+        return Value(tensor, from_torch(tensor.dtype))
+
+    @property
+    def info(self) -> TensorInfo:
+        return TensorInfo(self.type, self.tensor.shape)
+
+    def traced(self) -> Tensor:
+        """Its tensor as part of the graph being captured, even if it is a constant."""
+        return self.tensor.clone() if self.is_constant else self.tensor
+
+    def tolist(self) -> Any:
+        with outside_capture():
+            return self.tensor.tolist()
+
+    def converted(self, target: DataType) -> Value:
+        """This constant in another type."""
+        with outside_capture():
+            return Value(convert(self.tensor, target), target, is_constant=True)
+
+    def number(self) -> float | None:
+        """Its one element, if it is a constant with just one."""
+        if not self.is_constant or self.tensor.numel() != 1:
+            return None
+        with outside_capture():
+            return self.tensor.item()
+
+
+def constant(array: np.ndarray) -> Value:
+    with outside_capture():
+        return Value(to_tensor(array), data_type(array.dtype), is_constant=True)
+
+
+@dataclass
+class Context:
+    """What holds for a whole trace, and what the trace leaves behind."""
+
+    functions: Functions = field(default_factory=dict)
+    weights: Mapping[str, np.ndarray] = field(default_factory=dict)
+    training: bool = False
+    replicas: int = 1
+    stochastic_rounding: bool = False
+    strided_groups: bool = False
+    writes_weights: bool = True
+    # What the estimator is told about each node.
+    notes: Mapping[Node, Mapping[str, Any]] = field(default_factory=dict)
+    # Tensors whose gradients are wanted.
+    watched: Collection[str] = ()
+    # Weights that were read as shapes, and whose present values are therefore part of the program.
+    baked: set[str] = field(default_factory=set)
+    # New values of the weights that operators write, such as running statistics.
+    updates: dict[str, Tensor] = field(default_factory=dict)
+    inside_control_flow: bool = False
+
+    def update(self, target: Value, tensor: Tensor) -> None:
+        if target.weight is None or not self.writes_weights:
+            return
+        if self.inside_control_flow:
+            raise popart_exception(f"it writes to the weight {target.weight!r}, which a loop or branch cannot do.")
+        self.updates[target.weight] = tensor.detach().to(target.tensor.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One evaluation of a node."""
+
+    node: Node
+    inputs: Sequence[Value | None]
+    context: Context
+    # Evaluates a subgraph, which sees the tensors around the node.
+    run: Callable[[Graph, Sequence[Value]], list[Value]]
+    find: Callable[[str], Value]
+    # Gives a value as a constant, if it follows from constants and initializers.
+    fold: Callable[[Value], Value | None]
+
+    @property
+    def version(self) -> int:
+        return self.node.opsets.get(self.node.domain, 1)
+
+    @property
+    def output_count(self) -> int:
+        return len(self.node.outputs)

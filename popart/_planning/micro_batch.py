@@ -1,0 +1,152 @@
+"""The computation on one micro-batch: the model, and in training its gradients and what is done with them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ipu_dynamo.compiler import annotate
+from ipu_dynamo.plan import Compute
+from popart import _names as names
+from popart._data_flow import DataFlow
+from popart._enums import AnchorReturnTypeId, DataType, SyntheticDataMode
+from popart._errors import popart_exception
+from popart._importer.element_types import convert, narrowed, storage, transport
+from popart._importer.interpreter import Scope
+from popart._importer.values import Context, Value, constant
+from popart._options import SessionOptions
+from popart._planning.model import Model
+from popart._planning.recomputation import BACKWARD, recompute
+from popart._planning.update import Update
+from popart._planning.variables import Tensors, accumulated, anchored, capture_what_is_read, received, stand_in, stored
+from popart._tensor_info import TensorInfo, data_type
+
+# Constant weights up to this size are taken for numbers in the program: shapes, axes, scales.
+_LARGEST_INLINED = 8
+
+
+@dataclass
+class MicroBatch:
+    """Captures the steps, and keeps what tracing them reveals."""
+
+    model: Model
+    flow: DataFlow
+    options: SessionOptions
+    context: Context
+    loss: str | None = None
+    update: Update | None = None
+    infos: dict[str, TensorInfo] = field(default_factory=dict)
+    trained: list[str] = field(default_factory=list)
+
+    def capture(self) -> Compute:
+        compute = capture_what_is_read(self._step, self._stand_ins())
+        recompute(compute, {received(name) for name in self.model.inputs})
+        return compute
+
+    def capture_update(self) -> Compute:
+        """The update as a step of its own, for when gradients are accumulated first."""
+
+        def step(variables: Tensors) -> Tensors:
+            assert self.update is not None
+            writes, visible = self.update.apply(
+                variables, {name: variables[accumulated(name)] for name in self.trained}
+            )
+            # Until the run's last update, a weight's anchor shows what the micro-batches saw.
+            seen = {name for name in self.flow.anchors() if self.flow.art(name).id() != AnchorReturnTypeId.Final}
+            late = {name: Value.of(x) for name, x in visible.items() if name not in seen or name not in self.trained}
+            return writes | self._publish(late)
+
+        return capture_what_is_read(step, {name: x.detach() for name, x in self._stand_ins().items()})
+
+    def host_type(self, element_type: DataType) -> DataType:
+        return narrowed(element_type) if self.options.enableSupportedDataTypeCasting else element_type
+
+    def _stand_ins(self) -> Tensors:
+        variables = {}
+        for name, info in self.model.inputs.items():
+            variables[received(name)] = stand_in(info.shape(), transport(self.host_type(info.dataType())))
+        for name in self.model.weights:
+            array, trainable = self.model.initializers[name], bool(self.update and name in self.update.candidates)
+            variables[stored(name)] = stand_in(array.shape, storage(data_type(array.dtype)), trainable)
+        return variables | (self.update.stand_ins() if self.update else {})
+
+    def _step(self, variables: Tensors) -> Tensors:
+        with torch.set_grad_enabled(self.update is not None):
+            values = self._forward(variables)
+        writes = {stored(name): tensor for name, tensor in self.context.updates.items()}
+        visible = dict(self.context.updates)
+        if self.update is not None:
+            gradients = self._backward(values, self.update, variables)
+            visible |= {names.GRADIENT + name: gradient for name, gradient in gradients.items()}
+            self.trained = [name for name in self.update.candidates if name in gradients and stored(name) not in writes]
+            of_weights = {name: gradients[name] for name in self.trained}
+            with torch.no_grad():
+                visible |= self.update.scalars(variables)
+                if self.update.accumulations > 1:
+                    writes |= self.update.accumulate(variables, of_weights)
+                    visible |= {names.ACCUMULATOR + name: writes[accumulated(name)] for name in self.trained}
+                else:
+                    updated, shown = self.update.apply(variables, of_weights)
+                    writes, visible = writes | updated, visible | shown
+        return writes | self._publish({**values, **{name: Value.of(tensor) for name, tensor in visible.items()}})
+
+    def _forward(self, variables: Tensors) -> Mapping[str, Value]:
+        scope, mode = Scope(self.context), self.options.syntheticDataMode
+        for name, info in self.model.inputs.items():
+            data = variables[received(name)] if mode == SyntheticDataMode.Off else _made_up(info, mode)
+            scope.bind(name, Value(convert(data, info.dataType()), info.dataType()))
+        fixed = self.update is None and self.options.constantWeights
+        for name in self.model.weights:
+            array = self.model.initializers[name]
+            if name in self.model.literals or (fixed and array.size <= _LARGEST_INLINED):
+                self.context.baked.add(name)
+                scope.bind(name, constant(array))
+            else:
+                scope.bind(name, Value(variables[stored(name)], data_type(array.dtype), weight=name))
+        scope.run(self.model.nodes)
+        return scope.values
+
+    def _backward(self, values: Mapping[str, Value], update: Update, variables: Tensors) -> Tensors:
+        if self.loss is None or self.loss not in values:
+            raise popart_exception(f"The loss {self.loss!r} is not a tensor of the model.")
+        loss = values[self.loss].tensor
+        if loss.numel() != 1:
+            raise popart_exception(
+                f"The loss {self.loss!r} has the shape {list(loss.shape)}, and must be one number. "
+                "Reduce it, for instance with aiGraphcore.identityloss."
+            )
+        sources = {
+            name: values[name].tensor
+            for name in [*update.candidates, *sorted(self.context.watched)]
+            if name in values and values[name].tensor.requires_grad
+        }
+        if not sources or not loss.requires_grad:
+            return {}
+        seed = update.loss_scale(variables).to(loss.dtype).expand_as(loss)
+        with annotate(**{BACKWARD: True}):
+            found = torch.autograd.grad(loss, list(sources.values()), seed, allow_unused=True)
+        return {name: gradient for name, gradient in zip(sources, found) if gradient is not None}
+
+    def _publish(self, values: Mapping[str, Value]) -> Tensors:
+        """Note every tensor's type and shape, and give the anchors among them as the host will receive them."""
+        types = {name: self.host_type(value.type) for name, value in values.items()}
+        self.infos |= {name: TensorInfo(types[name], value.tensor.shape) for name, value in values.items()}
+        return {
+            anchored(name): values[name].traced().detach().to(transport(types[name]))
+            for name in self.flow.anchors()
+            if name in values
+        }
+
+
+def _made_up(info: TensorInfo, mode: SyntheticDataMode) -> Tensor:
+    dtype = transport(narrowed(info.dataType()))
+    if mode == SyntheticDataMode.Zeros:
+        return torch.zeros(info.shape(), dtype=dtype)
+    if dtype == torch.bool:
+        return torch.rand(info.shape()) < 0.5
+    if mode == SyntheticDataMode.RandomNormal:
+        return torch.randn(info.shape())
+    if dtype.is_floating_point:
+        return torch.rand(info.shape())
+    return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1, info.shape())

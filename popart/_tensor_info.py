@@ -1,0 +1,147 @@
+"""What a program says about a tensor: its type and shape, and how it is spread over replicas."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from popart._enums import (
+    CommGroupType,
+    DataType,
+    ExchangeStrategy,
+    ReplicatedStreamMode,
+    TileSet,
+    VariableRetrievalMode,
+)
+from popart._errors import popart_exception
+
+_NUMPY_NAMES = {member: member.name.lower() for member in DataType} | {
+    DataType.FLOAT: "float32",
+    DataType.DOUBLE: "float64",
+}
+_BY_NAME = {name.upper(): member for member, name in _NUMPY_NAMES.items()} | dict(DataType.__members__)
+
+
+def data_type(description: Any) -> DataType:
+    """The element type meant by a `DataType`, its name, or a NumPy type."""
+    if isinstance(description, DataType):
+        return description
+    try:
+        return _BY_NAME[(description if isinstance(description, str) else np.dtype(description).name).upper()]
+    except (KeyError, TypeError):
+        raise popart_exception(f"{description!r} is not a supported element type.") from None
+
+
+class TensorInfo:
+    """An element type and a shape, given as such or taken from an array."""
+
+    def __init__(self, dataType: Any, shape: Iterable[int] | None = None) -> None:
+        if shape is None:
+            if not isinstance(dataType, np.ndarray | np.generic):
+                raise popart_exception("TensorInfo takes a type and a shape, or one NumPy array.")
+            dataType, shape = dataType.dtype, dataType.shape
+        self._type = data_type(dataType)
+        self._shape = tuple(int(size) for size in shape)
+
+    def shape(self) -> list[int]:
+        return list(self._shape)
+
+    def dataType(self) -> DataType:
+        return self._type
+
+    def data_type(self) -> str:
+        return self._type.name
+
+    def data_type_lcase(self) -> str:
+        return _NUMPY_NAMES[self._type]
+
+    def rank(self) -> int:
+        return len(self._shape)
+
+    def nelms(self) -> int:
+        return math.prod(self._shape)
+
+    def nbytes(self) -> int:
+        return self.nelms() * np.dtype(self.data_type_lcase()).itemsize
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorInfo) and (self._type, self._shape) == (other._type, other._shape)
+
+    def __hash__(self) -> int:
+        return hash((self._type, self._shape))
+
+    def __repr__(self) -> str:
+        return f"TensorInfo({self.data_type()!r}, {self.shape()})"
+
+
+class InputShapeInfo:
+    """Shapes for the inputs that a model leaves symbolic."""
+
+    def __init__(self) -> None:
+        self._infos: dict[str, TensorInfo] = {}
+
+    def add(self, tensorId: str, info: TensorInfo) -> None:
+        self._infos[tensorId] = info
+
+    def has(self, tensorId: str) -> bool:
+        return tensorId in self._infos
+
+    def get(self, tensorId: str) -> TensorInfo:
+        if not self.has(tensorId):
+            raise popart_exception(f"No shape was added for {tensorId!r}.")
+        return self._infos[tensorId]
+
+    def getAllTensorIds(self) -> list[str]:
+        return list(self._infos)
+
+
+class InputSettings:
+    """How an input is streamed. Of the three settings, only the replicated stream mode changes results."""
+
+    def __init__(self, *settings: TileSet | ExchangeStrategy | ReplicatedStreamMode, **named: Any) -> None:
+        self._settings: dict[type, Any] = {
+            TileSet: TileSet.Compute,
+            ExchangeStrategy: ExchangeStrategy.JustInTime,
+            ReplicatedStreamMode: ReplicatedStreamMode.Replicate,
+        }
+        for setting in (*settings, *named.values()):
+            if type(setting) not in self._settings:
+                raise popart_exception(f"{setting!r} is no TileSet, ExchangeStrategy or ReplicatedStreamMode.")
+            self._settings[type(setting)] = setting
+
+    def tileSet(self) -> TileSet:
+        return self._settings[TileSet]
+
+    def exchangeStrategy(self) -> ExchangeStrategy:
+        return self._settings[ExchangeStrategy]
+
+    def replicatedStreamMode(self) -> ReplicatedStreamMode:
+        return self._settings[ReplicatedStreamMode]
+
+
+@dataclass
+class CommGroup:
+    """A division of the replicas into equal groups."""
+
+    type: CommGroupType = CommGroupType.All
+    replicaGroupSize: int = 0
+
+    def groups(self, replicas: int) -> list[list[int]]:
+        size = {CommGroupType.All: replicas, CommGroupType.Ungrouped: 1}.get(self.type, self.replicaGroupSize)
+        if size < 1 or replicas % size:
+            raise popart_exception(f"{replicas} replicas cannot be divided into groups of {size}.")
+        if self.type == CommGroupType.Orthogonal:
+            return np.arange(replicas).reshape(size, -1).T.tolist()
+        return np.arange(replicas).reshape(-1, size).tolist()
+
+
+@dataclass
+class VariableSettings:
+    """Which replicas share a weight. Only the default, all of them, is supported."""
+
+    sharedVariableDomain: CommGroup = field(default_factory=CommGroup)
+    retrievalMode: VariableRetrievalMode = VariableRetrievalMode.OnePerGroup

@@ -1,0 +1,99 @@
+"""The host's copy of a session's variables, and how it is dealt out to the replicas."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from popxl._lowering.planning import Lowered
+from popxl._variables import Variable
+from popxl.remote_buffer import RemoteBuffer, shard_shape
+from popxl.utils import to_numpy
+
+if TYPE_CHECKING:
+    from ipu_dynamo.compiler import Executable
+
+
+class _Layout:
+    """Which copy of a variable, and which shard of that copy, each replica holds."""
+
+    def __init__(self, variable: Variable) -> None:
+        grouping = variable.replica_grouping
+        self.variable, self.grouping, self.shape_on_host = variable, grouping, variable.shape_on_host
+        self.peers = {r: members for members in grouping._split(variable._shards)._members for r in members}
+        if variable.retrieval_mode == "all_replicas":
+            self.copy_of = self.readers = list(range(grouping.num_replicas))
+        else:
+            self.copy_of, self.readers = grouping.assignment, [members[0] for members in grouping._members]
+        self.uniform = len(self.readers) == 1 and variable._shards == 1
+
+    def from_groups(self, data: np.ndarray) -> np.ndarray:
+        """One value for each group, as the host keeps them."""
+        if data.shape == self.shape_on_host:
+            return data
+        return data.reshape(self.grouping.num_groups, *self.variable.shape)[self.grouping.assignment]
+
+    def part(self, data: np.ndarray, replica: int) -> torch.Tensor:
+        variable = self.variable
+        flat = data.reshape(len(self.readers), variable.nelms)[self.copy_of[replica]]
+        (size,) = shard_shape(variable.shape, variable._shards)
+        shard = flat[self.peers[replica].index(replica) * size :][:size]
+        return variable.dtype._hold(shard if len(shard) == size else np.pad(shard, (0, size - len(shard))))
+
+    def assemble(self, read: Callable[[int], torch.Tensor]) -> np.ndarray:
+        variable = self.variable
+        copies = [torch.cat([read(peer).flatten() for peer in self.peers[r]])[: variable.nelms] for r in self.readers]
+        return torch.stack(copies).numpy().view(variable.dtype.as_numpy()).reshape(self.shape_on_host)
+
+
+class HostWeights:
+    def __init__(self, variables: Sequence[Variable], lowered: Lowered, executable: Executable) -> None:
+        self._lowered, self._executable = lowered, executable
+        self._layouts = {variable: _Layout(variable) for variable in variables}
+        self.data = {variable: layout.from_groups(variable._data) for variable, layout in self._layouts.items()}
+
+    def checked(self, variable: Variable, data: Any) -> np.ndarray:
+        """A private copy of new data for a variable."""
+        layout, wanted = self._layouts[variable], variable.dtype.as_numpy()
+        array = to_numpy(data, downcast=np.dtype(wanted).itemsize < 8)
+        if array.dtype != wanted:
+            raise TypeError(f"{variable} cannot take data of type {array.dtype}.")
+        if array.shape not in (layout.shape_on_host, variable._data.shape):
+            raise ValueError(f"{variable} needs data of shape {layout.shape_on_host}, but got {array.shape}.")
+        return layout.from_groups(array)
+
+    def upload(self, variables: Iterable[Variable]) -> None:
+        residents = defaultdict(list)
+        for variable in variables:
+            residents[variable._home].append(self._layouts[variable])
+        for home, layouts in residents.items():
+            cell = self._lowered.homes[home]
+            is_buffer = isinstance(home, RemoteBuffer)
+            at_once = self._lowered.plan.state[cell.name].shared or (not is_buffer and layouts[0].uniform)
+            for replica in range(1 if at_once else self._lowered.plan.replicas):
+                parts = {one.variable._entry: one.part(self.data[one.variable], replica) for one in layouts}
+                if is_buffer:
+                    value = self._executable.read(cell.name, replica)
+                    for entry, part in parts.items():
+                        value[entry] = part.view(cell.shape[1:])
+                else:
+                    value = parts[0].view(cell.shape)
+                self._executable.write(cell.name, value, None if at_once else replica)
+
+    def download(self, variables: Iterable[Variable]) -> None:
+        read_buffer = cache(self._executable.read)
+
+        def read(variable: Variable, replica: int) -> torch.Tensor:
+            name = self._lowered.homes[variable._home].name
+            if isinstance(variable._home, RemoteBuffer):
+                return read_buffer(name, replica)[variable._entry]
+            return self._executable.read(name, replica)
+
+        for variable in variables:
+            if self._lowered.homes[variable._home] in self._lowered.changing:
+                self.data[variable] = self._layouts[variable].assemble(partial(read, variable))

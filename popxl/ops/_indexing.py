@@ -1,0 +1,158 @@
+"""Operations whose positions come from a tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ipu_dynamo import primitives
+from popxl import dtypes
+from popxl._values import Tensor
+from popxl._variables import Constant, constant
+from popxl.ops import _shapes as shapes
+from popxl.ops._building import Mathematics, alike, apply, axis_of, require_integers, require_one_of, update
+
+
+def subscript(t: Tensor, key: Any) -> Tensor:
+    """`t[key]`."""
+    if isinstance(key, (list, np.ndarray, torch.Tensor)):
+        key = constant(key)
+    if isinstance(key, Tensor):
+        return _masked(t, key) if key.dtype == dtypes.bool else gather(t, key)
+    keys = key if isinstance(key, tuple) else (key,)
+    if any(isinstance(one, bool) or not isinstance(one, (int, np.integer, slice)) for one in keys):
+        raise TypeError(f"A tensor is indexed by ints and slices, or by one tensor, but got {key!r}.")
+    if len(keys) > t.rank:
+        raise ValueError(f"{t} has fewer axes than {key!r}.")
+    bounds = []
+    for one, size in zip(keys, t.shape):
+        if not isinstance(one, slice) and not -size <= one < size:
+            raise IndexError(f"Index {one} is out of range for {t}.")
+        bounds.append((one.start, one.stop, one.step) if isinstance(one, slice) else (one % size, one % size + 1, 1))
+    dropped = [axis for axis, one in enumerate(keys) if not isinstance(one, slice)]
+    return shapes.squeeze(shapes.slice_(t, *zip(*bounds)), dropped)
+
+
+def _masked(t: Tensor, mask: Tensor) -> Tensor:
+    """The mask lines up with the first axes."""
+    return apply("Mask", lambda x, m: x.masked_fill(~m.reshape(*m.shape, *[1] * (x.dim() - m.dim())), 0), t, mask)
+
+
+def gather(
+    t: Tensor, indices: Tensor, axis: int = 0, available_memory_proportion: float | None = None, zero_OOR: bool = False
+) -> Tensor:
+    """Like `np.take`, but an index out of range gives zeros. With `zero_OOR`, every negative index is out of range."""
+    require_integers("gather", indices)
+    axis = axis_of(t, axis)
+    size = t.shape[axis]
+
+    def mathematics(x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        flat = positions.long().flatten()
+        flat = flat if zero_OOR else torch.where(flat < 0, flat + size, flat)
+        outside = ((flat < 0) | (flat >= size)).reshape(-1, *[1] * (t.rank - axis - 1))
+        taken = x.index_select(axis, flat.clamp(0, size - 1)).masked_fill(outside, 0)
+        return taken.reshape((*t.shape[:axis], *positions.shape, *t.shape[axis + 1 :]))
+
+    return apply("Gather", mathematics, t, indices)
+
+
+tied_gather = gather
+
+
+def scatter(
+    t: Tensor, indices: Tensor, values: Tensor, axis: int = 0, available_memory_proportion: float | None = None
+) -> Tensor:
+    """Like `torch.scatter`."""
+    require_integers("scatter", indices)
+    axis = axis_of(t, axis)
+    return apply("Scatter", lambda x, new, at: x.scatter(axis, at.long(), new), *alike("scatter", t, values), indices)
+
+
+_REDUCTIONS = {"sum": "sum", "mul": "prod", "max": "amax", "min": "amin", "none": None}
+
+
+def scatter_reduce(
+    data: Tensor,
+    indices: Tensor,
+    reduction: Any,
+    initial_values: Tensor | None = None,
+    axis: int = 0,
+    axis_size: int | None = None,
+    available_memory_proportion: float | None = None,
+) -> Tensor:
+    """Combine the elements of `data` that have the same index along `axis`. Positions that get none are zero."""
+    require_integers("scatter_reduce", indices)
+    kind = getattr(reduction, "name", reduction).lower().removesuffix("reduction")
+    require_one_of("reduction", kind, _REDUCTIONS)
+    axis = axis_of(data, axis)
+    if initial_values is None and axis_size is None:
+        raise ValueError("scatter_reduce needs `axis_size` or `initial_values`.")
+
+    def mathematics(x: torch.Tensor, at: torch.Tensor, initial: torch.Tensor | None) -> torch.Tensor:
+        leading = [1] * axis if at.dim() == 1 else []
+        at = at.long().reshape(*leading, *at.shape, *[1] * (x.dim() - at.dim() - len(leading))).expand(x.shape)
+        base = x.new_zeros(*x.shape[:axis], axis_size, *x.shape[axis + 1 :]) if initial is None else initial  # type: ignore[arg-type]
+        if (combine := _REDUCTIONS[kind]) is None:
+            return base.scatter(axis, at, x)
+        return base.scatter_reduce(axis, at, x, combine, include_self=initial is not None)
+
+    return apply("ScatterReduce", mathematics, data, indices, initial_values)
+
+
+def onehot(t: Tensor, num_classes: Tensor, values: Tensor, axis: int) -> Tensor:
+    """`values` is `[off, on]`; the new `axis` has `num_classes` elements, which must be a constant."""
+    if isinstance(num_classes, Tensor) and not isinstance(num_classes, Constant):
+        raise ValueError(f"The number of classes fixes a shape, so it must be a constant, but got {num_classes}.")
+    classes = int(num_classes._data.item() if isinstance(num_classes, Constant) else num_classes)
+
+    def mathematics(choices: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        labels = torch.where(labels < 0, labels + classes, labels)
+        return torch.where(labels[..., None] == torch.arange(classes), choices[1], choices[0]).movedim(-1, axis)
+
+    return apply("OneHot", mathematics, values, t)
+
+
+def _windows(x: torch.Tensor, index: torch.Tensor, axes: Sequence[int], sizes: Sequence[int]) -> list[torch.Tensor]:
+    starts = index.long().reshape(len(axes))
+    for position, (axis, size) in enumerate(zip(axes, sizes, strict=True)):
+        start = starts[position]
+        primitives.check((start >= 0) & (start + size <= x.shape[axis]), "A dynamic slice reaches outside its tensor.")
+    return [starts[position] + torch.arange(size) for position, size in enumerate(sizes)]
+
+
+def dynamic_slice(t: Tensor, index: Tensor, axes: Sequence[int], sizes: Sequence[int], no_overlap: bool) -> Tensor:
+    """`sizes` elements along each of `axes`, starting at the positions in `index`."""
+    require_integers("dynamic_slice", index)
+
+    def mathematics(x: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+        for axis, window in zip(axes, _windows(x, starts, axes, sizes)):
+            x = x.index_select(axis, window)
+        return x
+
+    return apply("DynamicSlice", mathematics, t, index)
+
+
+def _window_update(axes: Sequence[int], sizes: Sequence[int]) -> Mathematics:
+    def put(x: torch.Tensor, new: torch.Tensor, windows: list[tuple[int, torch.Tensor]]) -> torch.Tensor:
+        if not windows:
+            return new.reshape(x.shape) if new.dim() < x.dim() else new
+        (axis, window), *rest = windows
+        return x.index_copy(axis, window, put(x.index_select(axis, window), new, rest))
+
+    return lambda x, new, starts: put(x, new, list(zip(axes, _windows(x, starts, axes, sizes))))
+
+
+def dynamic_update(
+    t: Tensor, index: Tensor, t_update: Tensor, axes: Sequence[int], sizes: Sequence[int], no_overlap: bool
+) -> Tensor:
+    """`t`, with what `dynamic_slice` would take replaced by `t_update`."""
+    require_integers("dynamic_update", index)
+    return apply("DynamicUpdate", _window_update(axes, sizes), *alike("dynamic_update", t, t_update), index)
+
+
+def dynamic_update_(
+    t: Tensor, index: Tensor, t_update: Tensor, axes: Sequence[int], sizes: Sequence[int], no_overlap: bool
+) -> Tensor:
+    require_integers("dynamic_update_", index)
+    return update("DynamicUpdate", _window_update(axes, sizes), *alike("dynamic_update_", t, t_update), index)
