@@ -122,7 +122,8 @@ def _left_in_memory(left: Lazy, axes: ProductAxes) -> Load:
         mixed = (leaves_of(atoms) for atoms, _ in terms_of(element.index))
         if not any(axes.run in leaves and not leaves.isdisjoint((axes.batch, axes.row)) for leaves in mixed):
             return element
-    return left.store_dense(range(4))[at]
+    rows_inside = _is_adjacent(element, axes.row) and not _is_adjacent(element, axes.step)
+    return left.store_dense((0, 2, 3, 1) if rows_inside else range(4))[at]
 
 
 def _step_bytes(load: Load, axes: ProductAxes) -> int:

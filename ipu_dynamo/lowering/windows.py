@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ipu_dynamo.lowering.context import current
 from ipu_dynamo.lowering.lazy import Lazy, assign, full, replaced, stored
@@ -37,6 +37,13 @@ class Window:
             return None
         first = -(((self.outputs - 1) * self.stride - self.before) // self.dilation)
         return range(max(first, 0), min((inputs - 1 + self.before) // self.dilation + 1, self.taps))  # type: ignore[arg-type, type-var]
+
+    def cropped(self, inputs: Index) -> tuple[Window, int]:
+        """This window less the taps that only ever see padding, and the number of the first that is left."""
+        live = self.live_taps(inputs)
+        if not live:
+            return self, 0
+        return replace(self, taps=len(live), before=self.before - live.start * self.dilation), live.start
 
 
 def channels_last(ndim: int) -> list[int]:

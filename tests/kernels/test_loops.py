@@ -41,3 +41,23 @@ def test_elementary_functions_are_within_four_ulp(name, run_guarded):
     exact = getattr(torch, name)(x.double())
     exact = exact.where(exact.abs() <= limits.max, exact * torch.inf)
     torch.testing.assert_close(ours.double(), exact, rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True)
+
+
+@seeded(4)
+def test_group_norm_and_its_gradient(dice, check_kernel):
+    groups, dtype = dice.choice([1, 3, 8]), dice.choice(FLOAT_TYPES[:5])
+    shape = (dice.randint(1, 3), groups * dice.choice([1, 2, 17]), extent(dice, 40) + 1, extent(dice, 40))
+    sizes = shape[0], shape[1], shape[2] * shape[3], groups
+
+    def both(x, weight, bias, upstream):
+        x, upstream = x.contiguous(), upstream.contiguous()
+        y, centre, inverse = torch.native_group_norm(x, weight, bias, *sizes, 1e-5)
+        return y, torch.ops.aten.native_group_norm_backward(upstream, x, centre, inverse, weight, *sizes, [True] * 3)
+
+    x, upstream = (tensor(dice, *shape, dtype=dtype) for _ in range(2))
+    check_kernel(both, x + 3, *torch.randn(2, shape[1], dtype=dtype), upstream)
+
+
+def test_a_window_larger_than_its_image_costs_only_the_image(check_kernel):
+    program = check_kernel(lambda x: F.avg_pool2d(x, 1000, ceil_mode=True), torch.randn(1, 64, 7, 7))
+    assert program.arena_bytes < 64 * 7 * 7 * 4

@@ -7,10 +7,11 @@ import torch
 
 from ipu_dynamo.lowering.context import Unsupported, current
 from ipu_dynamo.lowering.kernels.attention import Attention, AttentionGradient, AttentionInputs
+from ipu_dynamo.lowering.kernels.statements import is_adjacent_along
 from ipu_dynamo.lowering.kernels.tiling import choose_tile
 from ipu_dynamo.lowering.lazy import Lazy, stored
-from ipu_dynamo.lowering.loops.expressions import Expr, as_expr, compute_type, function, sqrt, where
-from ipu_dynamo.lowering.loops.indices import Axis, Index, positions, typical
+from ipu_dynamo.lowering.loops.expressions import Expr, as_expr, compute_type, function, loads_in, sqrt, where
+from ipu_dynamo.lowering.loops.indices import Axis, Index, axes_for, positions, typical
 from ipu_dynamo.lowering.reduce import reduce, total
 from ipu_dynamo.lowering.registry import READS_MEMORY, lowers
 
@@ -36,6 +37,14 @@ def _scale(query: Lazy, scale: Any) -> Expr:
     return as_expr(scale, dtype)
 
 
+def _along_keys(mask: Lazy) -> Lazy:
+    """The mask with its keys adjacent, which a table of relative positions seldom has."""
+    axes, element = axes_for(mask.shape), mask.sample()
+    if is_adjacent_along([load.index for load in loads_in(element)], axes[-1]):
+        return mask.keep_unless_cheap()
+    return stored(mask.store_dense(range(mask.ndim)))
+
+
 def _problem(query: Lazy, key: Lazy, value: Lazy, mask: Lazy | None, is_causal: bool, scale: Any) -> AttentionInputs:
     batches, heads, queries, features = query.shape
     names = "batch", "head", "query", "key", "feature"
@@ -43,7 +52,7 @@ def _problem(query: Lazy, key: Lazy, value: Lazy, mask: Lazy | None, is_causal: 
     b, h, q, k, f = positions(axes)
     key, value = (_for_each_query_head(x.keep(), heads) for x in (key, value))
     dtype = compute_type(query.dtype)
-    added = mask and mask.keep_unless_cheap().expand((batches, heads, queries, key.shape[2]))[b, h, q, k].to(dtype)
+    added = mask and _along_keys(mask).expand((batches, heads, queries, key.shape[2]))[b, h, q, k].to(dtype)
     shape = choose_tile(48, max(min(typical(features), typical(key.shape[2])), 1), dtype, current().target)
     elements = query.keep()[b, h, q, f], key[b, h, k, f], value[b, h, k, f]
     return AttentionInputs(axes, *elements, added, _scale(query, scale), is_causal, shape)  # type: ignore[arg-type]

@@ -1,6 +1,5 @@
 """Convolutions of any dimension, and their gradients, as products over windows that are read in place."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -34,11 +33,8 @@ def _windows(outputs: Shape, taps: Shape, stride: Any, padding: Any, dilation: A
 
 def _without_dead_taps(x: Lazy, windows: Sequence[Window]) -> tuple[list[Window], list[int]]:
     """The windows less the taps that only ever see padding, as on the small images deep in a network."""
-    live = [w.live_taps(extent) or range(typical(w.taps)) for w, extent in zip(windows, x.shape[2:])]
-    cropped = [
-        dataclasses.replace(w, taps=len(r), before=w.before - r.start * w.dilation) for w, r in zip(windows, live)
-    ]
-    return cropped, [taps.start for taps in live]
+    cropped = [window.cropped(extent) for window, extent in zip(windows, x.shape[2:])]
+    return [window for window, _ in cropped], [first for _, first in cropped]
 
 
 def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], groups: int) -> Lazy:

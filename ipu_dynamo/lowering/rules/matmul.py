@@ -7,6 +7,7 @@ import torch
 from ipu_dynamo.lowering.contract import contract
 from ipu_dynamo.lowering.lazy import Lazy, full
 from ipu_dynamo.lowering.loops.expressions import Expr
+from ipu_dynamo.lowering.loops.indices import axes_for
 from ipu_dynamo.lowering.reduce import total
 from ipu_dynamo.lowering.registry import READS_MEMORY, lowers
 
@@ -15,9 +16,17 @@ aten = torch.ops.aten
 _TINY = 256  # multiplications in one matrix of a batch; a call to the register tile would cost more
 
 
+def _is_shared_by_batch(x: Lazy) -> bool:
+    return 0 not in x.shape and axes_for(x.shape)[0] not in x.sample().leaves
+
+
 @lowers(aten.bmm.default, kind=READS_MEMORY)
 def batched_matmul(a: Lazy, b: Lazy) -> Lazy:
     (batches, rows, depth), columns = a.shape, b.shape[2]
+    if batches != 1 and _is_shared_by_batch(b):
+        return matmul(a.reshape((batches * rows, depth)), b.narrow(0, 0, 1).reshape((depth, columns))).reshape(
+            (batches, rows, columns)
+        )
     is_tiny = isinstance(work := rows * depth * columns, int) and work <= _TINY
     if a.dtype.is_floating_point and columns != 1 and depth != 1 and not is_tiny:
         return contract(a.reshape((batches, rows, 1, depth)), b.reshape((batches, 1, depth, columns)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ipu_dynamo.lowering.lazy import Lazy, pointwise
+from ipu_dynamo.lowering.lazy import Lazy, pointwise, stored
 from ipu_dynamo.lowering.loops.expressions import Expr, compute_type, fma, function, sqrt, where
 from ipu_dynamo.lowering.loops.indices import Index, product
 from ipu_dynamo.lowering.reduce import divided, mean, moments, reduce, total
@@ -171,13 +171,44 @@ def batch_norm_backward(
     return gradient * scale, moment * inverse, bias_gradient
 
 
+def _over_groups(x: Lazy, groups: int) -> Lazy:
+    """The mean over each group of a value for each channel, as `[batch, group, 1]`."""
+    return mean(x.reshape((x.shape[0], groups, x.shape[1] // groups)), [2]).keep()
+
+
+def _for_each_channel(x: Lazy, like: Lazy) -> Lazy:
+    """A group's value, stored again for each of its channels, so that vectors can run across groups."""
+    batch, groups, channels = *x.shape[:2], like.shape[1]
+    spread = x.to(compute_type(like.dtype)).reshape((batch, groups, 1)).expand((batch, groups, channels // groups))
+    return stored(spread.store_dense(range(3))).reshape((batch, channels) + (1,) * (like.ndim - 2))
+
+
 @lowers(aten.native_group_norm)
-def group_norm(
-    x: Lazy, weight: Any, bias: Any, batch: Index, channels: Index, _: Index, groups: int, eps: float
-) -> Any:
-    grouped = _wide(x).reshape((batch, groups, channels // groups, *x.shape[2:]))
-    dims = list(range(2, grouped.ndim))
-    centre, squares = moments(grouped, dims)
-    scale = _inverse_deviation(divided(squares, _count(grouped, dims)), eps)
-    normalized = ((grouped - centre) * scale).reshape(x.shape)
-    return _affine(normalized, weight and _per_channel(weight, x), bias and _per_channel(bias, x)), centre, scale
+def group_norm(x: Lazy, weight: Any, bias: Any, _: Index, __: Index, ___: Index, groups: int, eps: float) -> Any:
+    x, space = _wide(x), range(2, x.ndim)
+    centres, squares = moments(x, space)
+    centre = _over_groups(centres, groups)
+    shift = _for_each_channel(centre, x)
+    variances = divided(squares, _count(x, space)) + (centres - shift) * (centres - shift)
+    inverse = _inverse_deviation(_over_groups(variances, groups), eps)
+    scale = _affine(_for_each_channel(inverse, x), weight and _per_channel(weight, x), None).keep()
+    return _affine(x - shift, scale, bias and _per_channel(bias, x)), centre, inverse
+
+
+@lowers(aten.native_group_norm_backward)
+def group_norm_backward(gradient: Lazy, x: Lazy, centre: Lazy, inverse: Lazy, weight: Any, *_: Any) -> tuple[Lazy, ...]:
+    groups, space, inverse = centre.shape[1], range(2, x.ndim), _for_each_channel(inverse, x)
+    gradient, distance, weight = (
+        _wide(gradient),
+        _wide(x) - _for_each_channel(centre, x),
+        weight and _per_channel(weight, x),
+    )
+    sums, moment = total(gradient, space), (total(distance * gradient, space) * inverse).keep()
+
+    def correction(term: Lazy) -> Lazy:
+        shared = _for_each_channel(_over_groups(_affine(term, weight, None), groups), x)
+        return divided(shared * inverse, -_count(x, space)).keep()
+
+    shift, slope = correction(sums), (correction(moment) * inverse).keep()
+    result = _affine(gradient, _affine(inverse, weight, None).keep(), _affine(distance, slope, shift))
+    return result, total(moment, [0]), total(sums, [0])

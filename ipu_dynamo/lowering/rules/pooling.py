@@ -47,6 +47,7 @@ def _over_windows(
 ) -> Lazy:
     """Reduce `term(input index, output index)` over the taps of each window that fall inside `x`."""
     count, leading = len(windows), x.ndim - len(windows)
+    windows = [window.cropped(extent)[0] for window, extent in zip(windows, x.shape[leading:])]
     shape = (*x.shape[:leading], *(w.outputs for w in windows))
 
     def element(index: Shape) -> Expr:
@@ -62,6 +63,7 @@ def _over_windows(
 def _over_covering_windows(x: Lazy, windows: Sequence[Window], term: Callable[[Shape, Shape], Expr]) -> Lazy:
     """Sum `term(input index, output index)` over the windows whose span holds each input."""
     leading, dtype = x.ndim - len(windows), compute_type(x.dtype)
+    windows = [window.cropped(extent)[0] for window, extent in zip(windows, x.shape[leading:])]
     reaches = [(w.taps - 1) * w.dilation + 1 for w in windows]
 
     def element(index: Shape) -> Expr:
