@@ -130,14 +130,6 @@ class CommGroup:
     type: CommGroupType = CommGroupType.All
     replicaGroupSize: int = 0
 
-    def groups(self, replicas: int) -> list[list[int]]:
-        size = {CommGroupType.All: replicas, CommGroupType.Ungrouped: 1}.get(self.type, self.replicaGroupSize)
-        if size < 1 or replicas % size:
-            raise popart_exception(f"{replicas} replicas cannot be divided into groups of {size}.")
-        if self.type == CommGroupType.Orthogonal:
-            return np.arange(replicas).reshape(size, -1).T.tolist()
-        return np.arange(replicas).reshape(-1, size).tolist()
-
 
 @dataclass
 class VariableSettings:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ipu_dynamo.shared_ops.collectives import group_numbers
 from poptorch._errors import located, user_line
 from poptorch.enums import CommGroupType
 from poptorch.options import Options
@@ -55,6 +56,4 @@ def groups_of_replicas(kind: CommGroupType, size: int, replicas: int) -> tuple[i
             f"{replicas} replicas do not divide into groups of {size}.",
             "Choose a group size that divides the replication factor.",
         )
-    if kind == CommGroupType.Orthogonal:
-        return tuple(replica % (replicas // size) for replica in range(replicas))
-    return tuple(replica // size for replica in range(replicas))
+    return tuple(group_numbers(replicas, size, stride=replicas // size if kind == CommGroupType.Orthogonal else 1))

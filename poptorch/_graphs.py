@@ -1,14 +1,13 @@
 """Questions about a graph that is being captured, or has been."""
 
-import operator
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import fx
 
+from ipu_dynamo.nodes import is_repeatable, reachable
 from ipu_dynamo.plan import Compute
-from ipu_dynamo.torch_internals import HigherOrderOperator, OpOverload, outside_capture
+from ipu_dynamo.torch_internals import OpOverload, outside_capture
 
 aten = torch.ops.aten
 _COPIES = (
@@ -26,17 +25,6 @@ def written_nodes(compute: Compute) -> dict[str, fx.Node]:
     return dict(zip(compute.writes, outputs))
 
 
-def reachable(start: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
-    """The nodes that are one step or more from `start`."""
-    seen: set[fx.Node] = set()
-    pending = list(start)
-    while pending:
-        new = [node for node in neighbours(pending.pop()) if node not in seen]
-        seen.update(new)
-        pending += new
-    return seen
-
-
 def ancestors(*nodes: fx.Node) -> set[fx.Node]:
     return reachable(nodes, lambda node: node.all_input_nodes)
 
@@ -48,17 +36,6 @@ def copies_of(node: fx.Node) -> set[fx.Node]:
 
 def is_copy(node: fx.Node) -> bool:
     return node.target in _COPIES or (isinstance(node.target, OpOverload) and node.target.is_view)
-
-
-def is_repeatable(node: fx.Node) -> bool:
-    """Whether running the node again gives the same value and does nothing else."""
-    if node.op != "call_function":
-        return node.op == "get_attr"
-    if isinstance(node.target, HigherOrderOperator):
-        return False
-    if isinstance(node.target, OpOverload):
-        return node.target.namespace in ("aten", "prims") and not node.is_impure(impure_random=True)
-    return node.target is operator.getitem
 
 
 def is_constant(node: fx.Node) -> bool:

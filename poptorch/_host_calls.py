@@ -1,16 +1,14 @@
 """Ops that pause the device and run Python on the host, with real values."""
 
-import json
-import sys
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from ipu_dynamo.shared_ops.printing import Style, printed
 from poptorch._errors import Error, located
 from poptorch._logging import warn_once
 from poptorch._trace import current_trace, on_the_host
@@ -108,47 +106,7 @@ def ipu_print_tensor(
     close_bracket: str = ")",
 ) -> Tensor:
     """`tensor`, after printing it to stderr on every execution. Its gradient is printed as `<title>_gradient`."""
-    if float_format not in ("auto", "fixed", "scientific", "none"):
-        raise ValueError(f'float_format is "auto", "fixed", "scientific" or "none", not {float_format!r}.')
-    style = [
-        summarise_threshold,
-        edge_items,
-        max_line_width,
-        digits,
-        float_format,
-        separator,
-        open_bracket,
-        close_bracket,
-    ]
-    return _print(tensor.clone(), title, print_gradient, json.dumps(style))
-
-
-@torch.library.custom_op("poptorch::print_tensor", mutates_args=())
-def _print(tensor: Tensor, title: str, print_gradient: bool, style: str) -> Tensor:
-    threshold, edge_items, width, digits, float_format, separator, opening, closing = json.loads(style)
-    template = {"fixed": f"{{:.{digits}f}}", "scientific": f"{{:.{digits}e}}", "none": "{}"}.get(float_format)
-    text = np.array2string(
-        (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True),
-        max_line_width=width or sys.maxsize,
-        precision=digits,
-        separator=separator,
-        formatter={"float_kind": template.format} if template else None,
-        threshold=threshold or sys.maxsize,
-        edgeitems=edge_items,
-    )
-    print(f"{title}: " * bool(title) + text.translate({ord("["): opening, ord("]"): closing}), file=sys.stderr)
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _remember_style(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.arguments = inputs[1:]
-
-
-def _print_gradient(ctx: Any, gradient: Tensor) -> tuple:
-    title, wanted, style = ctx.arguments
-    return _print(gradient, f"{title}_gradient", False, style) if wanted else gradient, None, None, None
-
-
-_print.register_fake(lambda tensor, *_: tensor.new_empty(tensor.shape))
-_print.register_autograd(_print_gradient, setup_context=_remember_style)
-torch.fx.node.has_side_effect(torch.ops.poptorch.print_tensor.default)
+    limits = summarise_threshold, edge_items, max_line_width, digits
+    style = Style(*limits, float_format, separator, open_bracket, close_bracket)
+    # The copy puts a constant on the device. Left on the host, it would be printed once, while compiling.
+    return printed(tensor.clone(), style, title, f"{title}_gradient" if print_gradient else None)

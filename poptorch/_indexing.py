@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ipu_dynamo.primitives import check
+from ipu_dynamo.shared_ops.indexing import from_front
 from poptorch._graphs import is_constant, offset_from_base
 from poptorch._torch_internals import is_traced, node_of
 
@@ -79,8 +80,7 @@ def _window(item: Any) -> int:
 
 
 def _from_start(index: Tensor, size: int) -> Tensor:
-    index = index.reshape(1).long()
-    return torch.where(index < 0, index + size, index)
+    return from_front(index.reshape(1), size)
 
 
 def _dimensions(items: list[Any], rank: int) -> list[tuple[int, int]]:

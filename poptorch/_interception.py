@@ -9,13 +9,14 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ipu_dynamo.errors import CompileError
+from ipu_dynamo.shared_ops.normalization import strided_group_norm
 from ipu_dynamo.torch_internals import outside_capture, pytree
 from poptorch._dtypes import CONVOLUTIONS, reconcile
 from poptorch._errors import Error, located
 from poptorch._float_checks import checked_call, checks_floats
 from poptorch._graphs import evaluate, is_constant
 from poptorch._losses import LOSS_FUNCTIONS, mark_loss
-from poptorch._replacements import REPLACEMENTS, strided_group_norm
+from poptorch._replacements import REPLACEMENTS
 from poptorch._torch_internals import DATA_DEPENDENT, is_traced, node_of, tracer
 from poptorch._trace import Trace, current_trace
 

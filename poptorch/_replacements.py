@@ -16,19 +16,6 @@ def _assign_data(tensor: Tensor, value: Tensor) -> None:
     tensor.detach().copy_(value)
 
 
-def strided_group_norm(
-    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
-) -> Tensor:
-    """Group norm in which channel c belongs to group c % num_groups."""
-
-    def regroup(x: Tensor, dim: int, sizes: tuple[int, int]) -> Tensor:
-        return x.unflatten(dim, sizes).transpose(dim, dim + 1).flatten(dim, dim + 1)
-
-    weight, bias = (None if x is None else regroup(x, 0, (-1, num_groups)) for x in (weight, bias))
-    normed = functional.group_norm(regroup(input, 1, (-1, num_groups)), num_groups, weight, bias, eps)
-    return regroup(normed, 1, (num_groups, -1))
-
-
 def _rrelu(
     input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
 ) -> Tensor:

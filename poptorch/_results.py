@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ipu_dynamo.plan import Branch, Send, Step, Stream
-from ipu_dynamo.primitives import check
+from ipu_dynamo.shared_ops.elements import to_int32
 from poptorch._splicing import Splice
 from poptorch._traced import Spec
 from poptorch._update import add, zeros
@@ -44,7 +44,7 @@ class Outlet:
         if mode == OutputMode.Sum:
             variable, splice = self._total(splice, variable), self.epilogue
         if splice.specs[variable].dtype == torch.int64:
-            splice.apply(_narrow, {"x": variable}, {"x": f"narrow/{variable}"}, dtype)
+            splice.apply(_narrow, {"x": variable}, {"x": f"narrow/{variable}"})
             variable = f"narrow/{variable}"
         self.kept.add(variable)
         if mode == OutputMode.EveryN:
@@ -76,10 +76,8 @@ class Outlet:
         return due
 
 
-def _narrow(values: Mapping[str, Tensor], dtype: torch.dtype) -> Mapping[str, Tensor]:
-    narrow = values["x"].to(dtype)
-    check(narrow == values["x"], f"An integer result does not fit in {dtype}, in which it would be returned")
-    return {"x": narrow}
+def _narrow(values: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    return {"x": to_int32(values["x"])}
 
 
 def _tick(values: Mapping[str, Tensor], period: int) -> Mapping[str, Tensor]:

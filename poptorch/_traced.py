@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ipu_dynamo.compiler import capture
 from ipu_dynamo.plan import Compute
+from ipu_dynamo.recomputation import recompute
 from poptorch import _names as names
 from poptorch import _torch_internals as internals
 from poptorch._arguments import Call, Signature
@@ -24,7 +25,6 @@ from poptorch._interception import Interception
 from poptorch._losses import final_loss
 from poptorch._modules import following_modules, substituted
 from poptorch._overlap import check_overlap
-from poptorch._recomputation import recompute_segments
 from poptorch._trace import Trace
 from poptorch._trees import Tree, flatten
 from poptorch.options import Options
@@ -116,8 +116,8 @@ def trace_model(
     with _one_at_a_time, compile_hooks():
         compute = capture(run, variables)
     if trace.notes["segment"] and training:
-        placeholders = compute.graph.graph.find_nodes(op="placeholder")
-        recompute_segments(compute.graph, set(placeholders[: len(weights)]))
+        # The last segment's turn in the backward pass comes at once.
+        recompute(compute, set(map(names.weight, weights)), kept_segment=trace.notes["segment"])
     constant = [is_constant(node) for name, node in written_nodes(compute).items() if names.is_output(name)]
     input_specs = {path: Spec.of(tensor) for path, tensor in inputs}
     return Traced(

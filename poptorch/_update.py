@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ipu_dynamo import primitives, training
 from ipu_dynamo.plan import State
+from ipu_dynamo.shared_ops.collectives import members_of
+from ipu_dynamo.shared_ops.elements import at_least_float32
 from poptorch import _names as names
 from poptorch._distributed import sum_over_processes
 from poptorch._errors import located
@@ -97,10 +99,8 @@ class Update:
             )
 
     def _sum_over_replicas(self, splice: Splice, gradients: dict[str, str]) -> None:
-        replicas = range(self._traced.batching.replicas)
         for name, variable in gradients.items():
-            group_of = self._traced.groups.get(name, (0,) * len(replicas))
-            groups = tuple(tuple(r for r in replicas if group_of[r] == group) for group in range(max(group_of) + 1))
+            groups = members_of(self._traced.groups.get(name, (0,) * self._traced.batching.replicas))
             if len(groups[0]) > 1:
                 splice.apply(_all_reduce, {"x": variable}, {"x": variable}, groups, **self._notes[name])
         if self._processes > 1:
@@ -160,12 +160,8 @@ def zeros(_: Values, spec: Spec) -> Values:
 
 def add(values: Values, share: float) -> Values:
     total = values["total"]
-    term = _widen(values["term"]) * share if share != 1 else values["term"]
+    term = at_least_float32(values["term"]) * share if share != 1 else values["term"]
     return {"total": (total + term).to(total.dtype)}
-
-
-def _widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _loss_scale(values: Values) -> Values:
@@ -174,12 +170,12 @@ def _loss_scale(values: Values) -> Values:
 
 
 def _all_reduce(values: Values, groups: primitives.Groups) -> Values:
-    return {"x": primitives.all_reduce(_widen(values["x"]), groups)}
+    return {"x": primitives.all_reduce(at_least_float32(values["x"]), groups)}
 
 
 def _sum_over_processes(gradients: Values) -> Values:
     """One message for all the gradients."""
-    total = sum_over_processes(torch.cat([_widen(gradient).flatten() for gradient in gradients.values()]))
+    total = sum_over_processes(torch.cat([at_least_float32(gradient).flatten() for gradient in gradients.values()]))
     parts = total.split([gradient.numel() for gradient in gradients.values()])
     return {name: part.view(gradient.shape) for (name, gradient), part in zip(gradients.items(), parts)}
 
@@ -228,7 +224,7 @@ def _descend(values: Values, rule: training.Rule, maximize: bool) -> Values:
         results["seed"] = results.get("seed", values["seed"]) + 1
         return training.round_stochastically(x.float(), dtype, primitives.seeded_uniform(results["seed"], x.shape))
 
-    gradient = _widen(values["gradient"]) * values["factor"] if "factor" in values else values["gradient"]
+    gradient = at_least_float32(values["gradient"]) * values["factor"] if "factor" in values else values["gradient"]
     weight, slots = training.apply(
         rule, having("scalar:"), values["weight"], -gradient if maximize else gradient, having("slot:"), rounding
     )

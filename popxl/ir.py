@@ -101,7 +101,7 @@ class _Internals:
 
     def getSessionOptions(self) -> Any:
         if self.options is None:
-            import popart  # It needs the `onnx` package, which nothing else here does.
+            import popart
 
             self.options = popart.SessionOptions()
         return self.options

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ipu_dynamo.shared_ops.collectives import group_numbers, members_of
+
 if TYPE_CHECKING:
     from popxl.ir import Ir
 
@@ -32,8 +34,7 @@ class ReplicaGrouping:
     @property
     def assignment(self) -> list[int]:
         """Each replica's group."""
-        span = self.stride * self.group_size
-        return [replica // span * self.stride + replica % self.stride for replica in range(self.num_replicas)]
+        return group_numbers(self.num_replicas, self.group_size, self.stride)
 
     @property
     def is_const(self) -> bool:
@@ -48,9 +49,8 @@ class ReplicaGrouping:
         raise ValueError(f"The transpose of {self} has no constant stride, and irregular groups are not supported.")
 
     @property
-    def _members(self) -> list[list[int]]:
-        assignment = self.assignment
-        return [[r for r, found in enumerate(assignment) if found == group] for group in range(self.num_groups)]
+    def _members(self) -> tuple[tuple[int, ...], ...]:
+        return members_of(self.assignment)
 
     def _split(self, size: int) -> ReplicaGrouping:
         """Each group cut into runs of `size` members."""

@@ -15,8 +15,8 @@ FRONT_ENDS = ["poptorch", "popart", "popxl", "popxl_addons", "popdist"]
 # Each part may import those on the rows above it.
 LAYERS = [
     ["errors", "debug", "plan", "primitives", "supported", "torch_internals", "training"],
-    ["program", "passes", "storage"],
-    ["lowering", "control_flow", "hardware"],
+    ["program", "passes", "storage", "nodes", "shared_ops"],
+    ["lowering", "control_flow", "hardware", "recomputation"],
     ["device", "recurrent"],
     ["compiler", "segments"],
     ["backend", "estimation"],

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ipu_dynamo.compiler import annotate
 from ipu_dynamo.plan import Compute
+from ipu_dynamo.recomputation import recompute
+from ipu_dynamo.shared_ops.elements import to_int32
 from popart import _names as names
 from popart._data_flow import DataFlow
 from popart._enums import AnchorReturnTypeId, DataType, SyntheticDataMode
@@ -17,7 +19,6 @@ from popart._importer.interpreter import Scope
 from popart._importer.values import Context, Value, constant
 from popart._options import SessionOptions
 from popart._planning.model import Model
-from popart._planning.recomputation import BACKWARD, recompute
 from popart._planning.update import Update
 from popart._planning.variables import Tensors, accumulated, anchored, capture_what_is_read, received, stand_in, stored
 from popart._tensor_info import TensorInfo, data_type
@@ -41,7 +42,7 @@ class MicroBatch:
 
     def capture(self) -> Compute:
         compute = capture_what_is_read(self._step, self._stand_ins())
-        recompute(compute, {received(name) for name in self.model.inputs})
+        recompute(compute, weights=set(compute.reads) - set(map(received, self.model.inputs)))
         return compute
 
     def capture_update(self) -> Compute:
@@ -124,7 +125,7 @@ class MicroBatch:
         if not sources or not loss.requires_grad:
             return {}
         seed = update.loss_scale(variables).to(loss.dtype).expand_as(loss)
-        with annotate(**{BACKWARD: True}):
+        with annotate(phase="backward"):
             found = torch.autograd.grad(loss, list(sources.values()), seed, allow_unused=True)
         return {name: gradient for name, gradient in zip(sources, found) if gradient is not None}
 
@@ -132,11 +133,12 @@ class MicroBatch:
         """Note every tensor's type and shape, and give the anchors among them as the host will receive them."""
         types = {name: self.host_type(value.type) for name, value in values.items()}
         self.infos |= {name: TensorInfo(types[name], value.tensor.shape) for name, value in values.items()}
-        return {
-            anchored(name): values[name].traced().detach().to(transport(types[name]))
-            for name in self.flow.anchors()
-            if name in values
-        }
+        return {anchored(name): _for_host(values[name], types[name]) for name in self.flow.anchors() if name in values}
+
+
+def _for_host(value: Value, host_type: DataType) -> Tensor:
+    x = value.traced().detach()
+    return to_int32(x) if (value.type, host_type) == (DataType.INT64, DataType.INT32) else x.to(transport(host_type))
 
 
 def _made_up(info: TensorInfo, mode: SyntheticDataMode) -> Tensor:

@@ -13,7 +13,7 @@ from popart._errors import popart_exception
 from popart._importer import graph
 from popart._importer.graph import Node
 from popart._options import SessionOptions
-from popart._planning.recomputation import STRETCH, stretches
+from popart._planning.recomputation import segments
 from popart._planning.variables import stored
 
 Notes = dict[Node, dict[str, Any]]
@@ -35,8 +35,8 @@ def place(nodes: Sequence[Node], weights: Mapping[str, np.ndarray], options: Ses
         note |= {name: node.hints[hint] for hint, name in read.items() if hint in node.hints}
         if "partials" in note:
             note["partials"] = partials_type(note["partials"])
-    for node, stretch in stretches(nodes, options.autoRecomputation).items():
-        notes[node][STRETCH] = stretch
+    for node, segment in segments(nodes, options.autoRecomputation).items():
+        notes[node]["segment"] = segment
     if mode == VirtualGraphMode.Auto:
         _share_out(nodes, weights, ipus, notes)
     return notes

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ipu_dynamo import primitives, training
+from ipu_dynamo.shared_ops.elements import at_least_float32
 from popart import _names as names
 from popart._enums import DataType, MeanReductionStrategy, ReductionType
 from popart._errors import popart_exception
@@ -96,7 +97,7 @@ class Update:
         factor = 1 / (self.loss_scale(variables) * self.divisor)
         unscaled = {}
         for name, gradient in gradients.items():
-            total = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+            total = at_least_float32(gradient)
             if self.replicas > 1:
                 total = primitives.all_reduce(total, [range(self.replicas)])
                 total = total / self.replicas if self.running else total

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ipu_dynamo import primitives
+from ipu_dynamo.shared_ops import indexing
 from popxl import dtypes
 from popxl._values import Tensor
 from popxl._variables import Constant, constant
 from popxl.ops import _shapes as shapes
-from popxl.ops._building import Mathematics, alike, apply, axis_of, require_integers, require_one_of, update
+from popxl.ops._building import alike, apply, axis_of, require_integers, require_one_of, update
 
 
 def subscript(t: Tensor, key: Any) -> Tensor:
@@ -49,7 +49,7 @@ def gather(
 
     def mathematics(x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         flat = positions.long().flatten()
-        flat = flat if zero_OOR else torch.where(flat < 0, flat + size, flat)
+        flat = flat if zero_OOR else indexing.from_front(flat, size)
         outside = ((flat < 0) | (flat >= size)).reshape(-1, *[1] * (t.rank - axis - 1))
         taken = x.index_select(axis, flat.clamp(0, size - 1)).masked_fill(outside, 0)
         return taken.reshape((*t.shape[:axis], *positions.shape, *t.shape[axis + 1 :]))
@@ -88,16 +88,8 @@ def scatter_reduce(
     axis = axis_of(data, axis)
     if initial_values is None and axis_size is None:
         raise ValueError("scatter_reduce needs `axis_size` or `initial_values`.")
-
-    def mathematics(x: torch.Tensor, at: torch.Tensor, initial: torch.Tensor | None) -> torch.Tensor:
-        leading = [1] * axis if at.dim() == 1 else []
-        at = at.long().reshape(*leading, *at.shape, *[1] * (x.dim() - at.dim() - len(leading))).expand(x.shape)
-        base = x.new_zeros(*x.shape[:axis], axis_size, *x.shape[axis + 1 :]) if initial is None else initial  # type: ignore[arg-type]
-        if (combine := _REDUCTIONS[kind]) is None:
-            return base.scatter(axis, at, x)
-        return base.scatter_reduce(axis, at, x, combine, include_self=initial is not None)
-
-    return apply("ScatterReduce", mathematics, data, indices, initial_values)
+    onto = axis_size if initial_values is None else initial_values
+    return apply("ScatterReduce", indexing.scatter_reduce, data, indices, axis, onto, _REDUCTIONS[kind])
 
 
 def onehot(t: Tensor, num_classes: Tensor, values: Tensor, axis: int) -> Tensor:
@@ -105,42 +97,13 @@ def onehot(t: Tensor, num_classes: Tensor, values: Tensor, axis: int) -> Tensor:
     if isinstance(num_classes, Tensor) and not isinstance(num_classes, Constant):
         raise ValueError(f"The number of classes fixes a shape, so it must be a constant, but got {num_classes}.")
     classes = int(num_classes._data.item() if isinstance(num_classes, Constant) else num_classes)
-
-    def mathematics(choices: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        labels = torch.where(labels < 0, labels + classes, labels)
-        return torch.where(labels[..., None] == torch.arange(classes), choices[1], choices[0]).movedim(-1, axis)
-
-    return apply("OneHot", mathematics, values, t)
-
-
-def _windows(x: torch.Tensor, index: torch.Tensor, axes: Sequence[int], sizes: Sequence[int]) -> list[torch.Tensor]:
-    starts = index.long().reshape(len(axes))
-    for position, (axis, size) in enumerate(zip(axes, sizes, strict=True)):
-        start = starts[position]
-        primitives.check((start >= 0) & (start + size <= x.shape[axis]), "A dynamic slice reaches outside its tensor.")
-    return [starts[position] + torch.arange(size) for position, size in enumerate(sizes)]
+    return apply("OneHot", indexing.one_hot, t, classes, values, axis, dtype=values.dtype)
 
 
 def dynamic_slice(t: Tensor, index: Tensor, axes: Sequence[int], sizes: Sequence[int], no_overlap: bool) -> Tensor:
     """`sizes` elements along each of `axes`, starting at the positions in `index`."""
     require_integers("dynamic_slice", index)
-
-    def mathematics(x: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
-        for axis, window in zip(axes, _windows(x, starts, axes, sizes)):
-            x = x.index_select(axis, window)
-        return x
-
-    return apply("DynamicSlice", mathematics, t, index)
-
-
-def _window_update(axes: Sequence[int], sizes: Sequence[int]) -> Mathematics:
-    def put(x: torch.Tensor, new: torch.Tensor, windows: list[tuple[int, torch.Tensor]]) -> torch.Tensor:
-        if not windows:
-            return new.reshape(x.shape) if new.dim() < x.dim() else new
-        (axis, window), *rest = windows
-        return x.index_copy(axis, window, put(x.index_select(axis, window), new, rest))
-
-    return lambda x, new, starts: put(x, new, list(zip(axes, _windows(x, starts, axes, sizes))))
+    return apply("DynamicSlice", indexing.dynamic_slice, t, index, axes, sizes)
 
 
 def dynamic_update(
@@ -148,11 +111,13 @@ def dynamic_update(
 ) -> Tensor:
     """`t`, with what `dynamic_slice` would take replaced by `t_update`."""
     require_integers("dynamic_update", index)
-    return apply("DynamicUpdate", _window_update(axes, sizes), *alike("dynamic_update", t, t_update), index)
+    t, t_update = alike("dynamic_update", t, t_update)
+    return apply("DynamicUpdate", indexing.dynamic_update, t, index, t_update, axes, sizes)
 
 
 def dynamic_update_(
     t: Tensor, index: Tensor, t_update: Tensor, axes: Sequence[int], sizes: Sequence[int], no_overlap: bool
 ) -> Tensor:
     require_integers("dynamic_update_", index)
-    return update("DynamicUpdate", _window_update(axes, sizes), *alike("dynamic_update_", t, t_update), index)
+    t, t_update = alike("dynamic_update_", t, t_update)
+    return update("DynamicUpdate", indexing.dynamic_update, t, index, t_update, axes, sizes)

@@ -1,17 +1,20 @@
 """Matrix products, convolutions and pooling. Pads are listed as all the beginnings, then all the ends."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
+from ipu_dynamo.shared_ops import windows
 from popxl import dtypes
 from popxl._values import Tensor
 from popxl.context import noting
 from popxl.ops._building import alike, apply, require_one_of
 
 Sizes = Sequence[int] | None
+_PAD_TYPES = {"not_set": "NOTSET", "valid": "VALID", "same_upper": "SAME_UPPER", "same_lower": "SAME_LOWER"}
+_PARTIALS = {None: None, "float": torch.float32, "half": torch.float16}
 
 
 def matmul(
@@ -29,45 +32,25 @@ def matmul(
         return apply("MatMul", lambda a, b: a.to(wide) @ b.to(wide), lhs, rhs, dtype=output_type)
 
 
-def _per_axis(what: str, values: Sizes, count: int, default: int) -> list[int]:
+def _unless_all(default: int, values: Sizes) -> list[int]:
     """Defaults serve any number of axes."""
-    if values is None or all(value == default for value in values):
-        return [default] * count
-    if len(values) != count:
-        raise ValueError(f"Expected {count} values for {what}, but got {tuple(values)}.")
-    return [int(value) for value in values]
+    return [] if values is None or all(value == default for value in values) else [int(value) for value in values]
 
 
-class _Window:
-    """How a kernel moves over the axes after the first two."""
+def _geometry(
+    stride: Sizes, padding: Sizes, dilation: Sizes, pad_type: str, ceil_mode: bool = False
+) -> windows.Geometry:
+    require_one_of("The type of padding", pad_type, _PAD_TYPES)
+    pads = _unless_all(0, padding if pad_type == "not_set" else None)
+    return windows.Geometry(_unless_all(1, stride), _unless_all(1, dilation), pads, _PAD_TYPES[pad_type], ceil_mode)
 
-    def __init__(
-        self, t: Tensor, kernel: Sequence[int], stride: Sizes, padding: Sizes, dilation: Sizes, pad_type: str
-    ) -> None:
-        require_one_of("The type of padding", pad_type, ("not_set", "valid", "same_upper", "same_lower"))
-        self.axes = axes = t.rank - 2
-        if not 1 <= axes <= 3 or len(kernel) != axes:
-            raise ValueError(f"A kernel of size {tuple(kernel)} does not fit {t}: [batch, channels, 1 to 3 axes].")
-        self.kernel = list(kernel)
-        self.stride, self.dilation = _per_axis("stride", stride, axes, 1), _per_axis("dilation", dilation, axes, 1)
-        self.spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, self.dilation)]
-        pads = _per_axis("padding", padding if pad_type == "not_set" else None, 2 * axes, 0)
-        self.before, self.after = pads[:axes], pads[axes:]
-        self.pad_type = pad_type
-        if pad_type.startswith("same"):
-            sizes = zip(t.shape[2:], self.stride, self.spans)
-            self.share([max((-(-size // step) - 1) * step + span - size, 0) for size, step, span in sizes])
 
-    def share(self, totals: list[int]) -> None:
-        self.before = [(total + (self.pad_type == "same_lower")) // 2 for total in totals]
-        self.after = [total - first for total, first in zip(totals, self.before)]
-
-    def pad(self, x: torch.Tensor, value: float = 0.0) -> torch.Tensor:
-        return F.pad(x, [pad for pair in zip(self.before[::-1], self.after[::-1]) for pad in pair], value=value)
-
-    @property
-    def torch_can_pool(self) -> bool:
-        return self.before == self.after and all(2 * pad <= size for pad, size in zip(self.before, self.kernel))
+def _tuned(proportions: Sequence[float] | None, partials_types: Sequence[str] | None) -> AbstractContextManager[None]:
+    """Notes for the estimator."""
+    partials = next(iter(partials_types or ()), None)
+    require_one_of("A type of partials", partials and partials.lower(), _PARTIALS)
+    proportion = next(iter(proportions or ()), None)
+    return noting(available_memory_proportion=proportion, partials=_PARTIALS[partials and partials.lower()])
 
 
 def conv(
@@ -82,15 +65,9 @@ def conv(
     partials_types: Sequence[str] | None = None,
     enable_conv_dithering: Sequence[int] | None = None,
 ) -> Tensor:
-    window = _Window(t, weight.shape[2:], stride, padding, dilation, pad_type)
-    convolve = getattr(F, f"conv{window.axes}d")
-
-    def mathematics(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-        x, pads = (x, window.before) if window.before == window.after else (window.pad(x), 0)
-        return convolve(x, w, None, window.stride, pads, window.dilation, groups)
-
-    with noting(available_memory_proportion=next(iter(available_memory_proportions or ()), None)):
-        return apply("Conv", mathematics, *alike("conv", t, weight))
+    geometry = _geometry(stride, padding, dilation, pad_type)
+    with _tuned(available_memory_proportions, partials_types):
+        return apply("Conv", windows.convolve, *alike("conv", t, weight), None, geometry, groups)
 
 
 def conv_transpose(
@@ -108,30 +85,19 @@ def conv_transpose(
     enable_conv_dithering: Sequence[int] | None = None,
 ) -> Tensor:
     """As in ONNX: the padding is cut from the result."""
-    window = _Window(t, weight.shape[2:], stride, padding, dilation, pad_type)
-    extra = _per_axis("output_padding", output_padding, window.axes, 0)
-    if output_shape or pad_type.startswith("same"):
-        sizes = list(zip(t.shape[2:], window.stride, window.spans, extra))
-        wanted = output_shape[-window.axes :] if output_shape else [size * step for size, step, *_ in sizes]
-        window.pad_type = "same_upper" if pad_type == "same_upper" else "same_lower"
-        window.share([(size - 1) * step + span + more - want for (size, step, span, more), want in zip(sizes, wanted)])
-    window.before, window.after = (
-        [-pad for pad in window.before],
-        [more - pad for more, pad in zip(extra, window.after)],
+    settings = (
+        _geometry(stride, padding, dilation, pad_type),
+        groups,
+        _unless_all(0, output_padding),
+        output_shape or (),
     )
-    convolve = getattr(F, f"conv_transpose{window.axes}d")
-
-    def mathematics(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-        return window.pad(convolve(x, w, None, window.stride, 0, 0, groups, window.dilation))
-
-    with noting(available_memory_proportion=next(iter(available_memory_proportions or ()), None)):
-        return apply("ConvTranspose", mathematics, *alike("conv_transpose", t, weight))
+    with _tuned(available_memory_proportions, partials_types):
+        return apply("ConvTranspose", windows.convolve_transposed, *alike("conv_transpose", t, weight), *settings)
 
 
-def _pooling_window(t: Tensor, out_pads: Sizes, *geometry: Any) -> _Window:
-    if out_pads and any(out_pads):
+def _refuse_out_pads(out_pads: Sizes) -> None:
+    if _unless_all(0, out_pads):
         raise NotImplementedError("Padding the result of a pooling (`out_pads`) is not supported.")
-    return _Window(t, *geometry)
 
 
 def max_pool(
@@ -145,15 +111,9 @@ def max_pool(
     auto_pad: str = "not_set",
     ceil_mode: bool = False,
 ) -> Tensor:
-    """The stride is 1 by default."""
-    window = _pooling_window(t, out_pads, kernel_size, stride, padding, dilation, auto_pad)
-    pool = getattr(F, f"max_pool{window.axes}d")
-
-    def mathematics(x: torch.Tensor) -> torch.Tensor:
-        x, pads = (x, window.before) if window.torch_can_pool else (window.pad(x, -torch.inf), 0)
-        return pool(x, window.kernel, window.stride, pads, window.dilation, ceil_mode)
-
-    return apply("MaxPool", mathematics, t)
+    """The stride is 1 by default. There are no indices in the result, so `storage_order` has no effect."""
+    _refuse_out_pads(out_pads)
+    return apply("MaxPool", windows.max_pool, t, kernel_size, _geometry(stride, padding, dilation, auto_pad, ceil_mode))
 
 
 def average_pool(
@@ -168,16 +128,8 @@ def average_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     """The stride is 1 by default, and padding does not count towards an average."""
-    if any(gap != 1 for gap in [*(dilation or ()), *(in_dilations or ())]):
-        raise NotImplementedError("A dilated average_pool is not supported.")
-    window = _pooling_window(t, out_pads, kernel_size, stride, padding, None, auto_pad)
-
-    def pool(x: torch.Tensor, pads: Any = 0) -> torch.Tensor:
-        return getattr(F, f"avg_pool{window.axes}d")(x, window.kernel, window.stride, pads, ceil_mode, False)
-
-    def mathematics(x: torch.Tensor) -> torch.Tensor:
-        if window.torch_can_pool:
-            return pool(x, window.before)
-        return pool(window.pad(x)) / pool(window.pad(torch.ones(1, 1, *x.shape[2:], dtype=x.dtype)))
-
-    return apply("AveragePool", mathematics, t)
+    _refuse_out_pads(out_pads)
+    if _unless_all(1, in_dilations):
+        raise NotImplementedError("Dilating the input of a pooling (`in_dilations`) is not supported.")
+    geometry = _geometry(stride, padding, dilation, auto_pad, ceil_mode)
+    return apply("AveragePool", windows.average_pool, t, kernel_size, geometry)

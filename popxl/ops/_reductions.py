@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+from ipu_dynamo.shared_ops.axes import as_last_axis
 from popxl import dtypes
 from popxl._values import Tensor
 from popxl.ops._building import Mathematics, apply, apply_many, axis_of, widened
@@ -23,11 +24,6 @@ def _reduced_shape(t: Tensor, axes: list[int], keepdims: bool) -> list[int]:
     return [1 if axis in axes else size for axis, size in enumerate(t.shape) if keepdims or axis not in axes]
 
 
-def _as_last_axis(x: torch.Tensor, axes: list[int]) -> torch.Tensor:
-    kept = [axis for axis in range(x.dim()) if axis not in axes]
-    return x.permute(kept + axes).flatten(len(kept)) if axes else x[..., None]
-
-
 def _reduction(name: str, mathematics: Mathematics) -> Callable[..., Tensor]:
     def op(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         axes = _axes(t, axis)
@@ -45,7 +41,7 @@ sum = _reduction("ReduceSum", torch.sum)
 mean = _reduction("ReduceMean", lambda x, axes: (x if x.is_floating_point() else x.double()).mean(axes))
 max = _reduction("ReduceMax", torch.amax)
 min = _reduction("ReduceMin", torch.amin)
-prod = _reduction("ReduceProd", lambda x, axes: _as_last_axis(x, [axis % x.dim() for axis in axes]).prod(-1))
+prod = _reduction("ReduceProd", lambda x, axes: as_last_axis(x, [axis % x.dim() for axis in axes]).prod(-1))
 sumsquare = _reduction("ReduceSumSquare", lambda x, axes: (x * x).sum(axes))
 l1 = _reduction("ReduceL1", lambda x, axes: x.abs().sum(axes))
 l2 = _reduction("ReduceL2", lambda x, axes: (x * x).sum(axes).sqrt())
@@ -59,7 +55,7 @@ def median(t: Tensor, axis: Axes = None, keepdims: bool = False) -> tuple[Tensor
     shape = _reduced_shape(t, axes, keepdims)
 
     def mathematics(x: torch.Tensor) -> list[torch.Tensor]:
-        return [part.reshape(shape) for part in _as_last_axis(x, axes).median(-1)]
+        return [part.reshape(shape) for part in as_last_axis(x, axes).median(-1)]
 
     return apply_many("ReduceMedian", mathematics, t, types=[t.dtype, dtypes.int32])
 

@@ -10,14 +10,15 @@ from functools import partial, reduce
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 
-from ipu_dynamo import primitives
+from ipu_dynamo.shared_ops import collectives
+from ipu_dynamo.shared_ops.gradients import paired
 from popxl._values import Tensor
-from popxl.context import get_ir, ipu
-from popxl.ops._building import alike, apply, axis_of, require_one_of, update, widened
+from popxl.context import ipu
+from popxl.ops._building import alike, apply, axis_of, require_one_of, update
+from popxl.ops._groups import Group
 from popxl.remote_buffer import shard_shape
-from popxl.replica_grouping import ReplicaGrouping, grouping_or_all
+from popxl.replica_grouping import ReplicaGrouping
 
 __all__ = [
     "CollectiveOps", "all_reduce", "all_reduce_identical_grad_inputs", "all_reduce_identical_inputs",
@@ -26,93 +27,19 @@ __all__ = [
 ]  # fmt: skip
 
 CollectiveOps = Literal["add", "mean", "mul", "min", "max", "and", "or", "square_add", "local"]
-Exchange = Callable[[torch.Tensor], torch.Tensor]
-_REDUCTIONS = {
-    "add": "sum", "mean": "sum", "square_add": "sum", "mul": "prod", "min": "min", "max": "max",
-    "and": "min", "or": "max", "local": "",
-}  # fmt: skip
-
-
-class _Paired(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor, forward: Exchange, backward: Exchange) -> torch.Tensor:
-        context.exchange = backward
-        return forward(x).clone()
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple:
-        return context.exchange(gradient), None, None
-
-
-def paired(x: torch.Tensor, forward: Exchange, backward: Exchange) -> torch.Tensor:
-    """`forward(x)`, with `backward` for its gradient."""
-    return _Paired.apply(x, forward, backward)
-
-
-class Group:
-    """A replica grouping's exchanges, as torch functions.
-
-    The grouping is looked up anew when the program is compiled, in case the replication factor has changed since.
-    """
-
-    def __init__(self, grouping: ReplicaGrouping | None) -> None:
-        self._ir, self._grouping = get_ir(), grouping
-        self.size = self.grouping.group_size
-
-    @property
-    def grouping(self) -> ReplicaGrouping:
-        return grouping_or_all(self._ir, self._grouping)
-
-    def reduce(self, x: torch.Tensor, op: str = "add") -> torch.Tensor:
-        grouping, dtype = self.grouping, x.dtype
-        x = (x != 0).int() if op in ("and", "or") or dtype == torch.bool else widened(x)
-        x = x * x if op == "square_add" else x
-        if grouping.group_size > 1 and op != "local":
-            x = primitives.all_reduce(x, grouping._members, _REDUCTIONS[op])
-        if op == "mean":
-            x = torch.div(x, grouping.group_size, rounding_mode=None if x.is_floating_point() else "trunc")
-        return x.to(dtype)
-
-    def gather(self, x: torch.Tensor) -> torch.Tensor:
-        """Stack the members' tensors."""
-        members = self._fixed()._members
-        return primitives.all_gather(x, members) if self.size > 1 else x[None]
-
-    def own(self, stacked: torch.Tensor) -> torch.Tensor:
-        """This member's part of a stack."""
-        position = primitives.replica_index() // self._fixed().stride % self.size
-        return stacked.index_select(0, position.reshape(1))[0]
-
-    def _fixed(self) -> ReplicaGrouping:
-        if self.grouping.group_size != self.size:
-            raise ValueError("ir.replication_factor has changed since it fixed the shape of a collective's result.")
-        return self.grouping
-
-    def shards(self, x: torch.Tensor) -> torch.Tensor:
-        """Flat, padded with zeros, and cut into a row for each member."""
-        (length,) = shard_shape(x.shape, self.size)
-        return F.pad(x.flatten(), (0, length * self.size - x.numel())).reshape(self.size, length)
-
-    def reduce_with_gradient(self, x: torch.Tensor, op: str) -> torch.Tensor:
-        def backward(gradient: torch.Tensor) -> torch.Tensor:
-            if op not in ("add", "mean", "local"):
-                raise NotImplementedError(f"A collective with op={op!r} has no gradient.")
-            return self.reduce(gradient, op)
-
-        return paired(x, partial(self.reduce, op=op), backward)
 
 
 def _reduction(op: Any) -> str:
-    require_one_of("op", op, _REDUCTIONS)
+    require_one_of("op", op, collectives.OPERATORS)
     return op
 
 
 def replicated_all_reduce(t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None) -> Tensor:
-    return apply(f"{t.name}_all_reduced", Group(group).reduce_with_gradient, t, _reduction(op))
+    return apply(f"{t.name}_all_reduced", Group(group).reduce, t, _reduction(op))
 
 
 def replicated_all_reduce_(t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None) -> Tensor:
-    return update(f"{t.name}_all_reduced", Group(group).reduce_with_gradient, t, _reduction(op))
+    return update(f"{t.name}_all_reduced", Group(group).reduce, t, _reduction(op))
 
 
 def replicated_reduce_scatter(
@@ -122,15 +49,10 @@ def replicated_reduce_scatter(
     configure_output_for_replicated_tensor_sharding: bool = False,
 ) -> Tensor:
     """This replica's flat shard of the reduction. The flag records the whole shape as its `meta_shape`."""
-    members = Group(group)
-
-    def backward(gradient: torch.Tensor) -> torch.Tensor:
-        if op not in ("add", "mean", "local"):
-            raise NotImplementedError(f"A collective with op={op!r} has no gradient.")
-        return members.gather(gradient / members.size if op == "mean" else gradient)
+    members, op = Group(group), _reduction(op)
 
     def mathematics(x: torch.Tensor) -> torch.Tensor:
-        return paired(members.shards(x), lambda rows: members.own(members.reduce(rows, _reduction(op))), backward)
+        return collectives.reduce_scatter(x, members.fixed_members, op)
 
     shard = apply(f"{t.name}_reduce_scattered", mathematics, t)
     shard.spec = replace(shard.spec, meta_shape=t.shape if configure_output_for_replicated_tensor_sharding else ())
@@ -157,7 +79,7 @@ def replicated_all_gather(
         raise ValueError(f"{t} with meta_shape {t.meta_shape} is not a shard over {members.size} replicas.")
 
     def mathematics(x: torch.Tensor) -> torch.Tensor:
-        stacked = paired(x, members.gather, members.own)
+        stacked = collectives.all_gather(x, members.fixed_members)
         if output_shape == "meta_shape":
             return stacked.flatten()[: math.prod(t.meta_shape)].reshape(t.meta_shape)
         if output_shape == "new_axis" or not t.shape:
@@ -178,7 +100,7 @@ def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = N
 
     def mathematics(x: torch.Tensor) -> torch.Tensor:
         stacked = x.unflatten(axis, (members.size, -1)).movedim(axis, 0)
-        return paired(stacked, members.own, members.gather).squeeze(axis)
+        return collectives.own_part(stacked, members.fixed_members).squeeze(axis)
 
     return apply(f"{t.name}_sliced", mathematics, t)
 

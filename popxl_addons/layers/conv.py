@@ -40,14 +40,15 @@ class Conv2D(Module):
         self.strides, self.dilations = _per_axis(strides, 2), _per_axis(dilations, 2)
         self.pad_type = paddings if isinstance(paddings, str) else "not_set"
         self.paddings = _per_axis(0 if isinstance(paddings, str) else paddings, 4)
-        self.available_memory_proportions = available_memory_proportions
+        self.available_memory_proportions, self.partials_types = available_memory_proportions, partials_types
         self.bias, self.replica_grouping = bias, replica_grouping
 
     def build(self, x: Tensor) -> Tensor:
         add = partial(self.add_variable_input, dtype=x.dtype, replica_grouping=self.replica_grouping)
         shape = (self.out_channels, x.shape[1] // self.groups, *self.kernel_size)
         geometry = self.strides, self.paddings, self.dilations, self.groups, self.pad_type
-        y = ops.conv(x, add("weight", partial(truncated_normal, shape)), *geometry, self.available_memory_proportions)
+        tuning = self.available_memory_proportions, self.partials_types
+        y = ops.conv(x, add("weight", partial(truncated_normal, shape)), *geometry, *tuning)
         return y + add("bias", partial(np.zeros, (1, self.out_channels, 1, 1))) if self.bias else y
 
     @staticmethod

@@ -4,17 +4,17 @@ from typing import Any
 
 import torch
 
+from ipu_dynamo.shared_ops.losses import Labels
 from popxl import Tensor
 from popxl.ops._building import apply, apply_many, widened
-from popxl.ops._norms_and_losses import Labels
+from popxl.ops._norms_and_losses import check_labels
 
 
 def cross_entropy(x: Tensor, labels: Tensor, ignore_index: Any = None, reduction: str = "mean") -> Tensor:
-    Labels.check(x, labels, reduction)
+    check_labels(x, labels, reduction)
 
     def mathematics(logits: torch.Tensor, classes: torch.Tensor, ignored: Any) -> torch.Tensor:
-        targets = Labels(classes, ignored, reduction)
-        return targets.reduce(-targets.pick(widened(logits).log_softmax(-1)))
+        return Labels(classes, ignored, reduction).loss(widened(logits).log_softmax(-1), are_logarithms=True)
 
     return apply("CrossEntropy", mathematics, x, labels, ignore_index)
 
@@ -23,11 +23,11 @@ def cross_entropy_with_grad(
     x: Tensor, labels: Tensor, loss_scaling: float | Tensor = 1, ignore_index: Any = None, reduction: str = "mean"
 ) -> tuple[Tensor, ...]:
     """The loss, and `loss_scaling` times its gradient."""
-    Labels.check(x, labels, reduction)
+    check_labels(x, labels, reduction)
 
     def mathematics(logits: torch.Tensor, classes: torch.Tensor, scale: Any, ignored: Any) -> list[torch.Tensor]:
         targets, log_probabilities = Labels(classes, ignored, reduction), widened(logits).log_softmax(-1)
-        loss = targets.reduce(-targets.pick(log_probabilities))
+        loss = targets.loss(log_probabilities, are_logarithms=True)
         return [loss, targets.softmax_gradient(log_probabilities.exp(), scale)]
 
     return apply_many("CrossEntropyWithGrad", mathematics, x, labels, loss_scaling, ignore_index, types=[x.dtype] * 2)

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from ipu_dynamo.shared_ops.gradients import paired
+from ipu_dynamo.shared_ops.losses import Labels
 from popxl import ReplicaGrouping, Tensor
 from popxl.ops._building import apply, widened
-from popxl.ops._norms_and_losses import Labels
-from popxl.ops.collectives import Group, paired
+from popxl.ops._groups import Group
+from popxl.ops._norms_and_losses import check_labels
 
 
 def cross_entropy_sharded_loss(
@@ -19,7 +21,7 @@ def cross_entropy_sharded_loss(
     available_memory_proportion: float = 0.4,
 ) -> Tensor:
     """Each replica's `indices` and `ignore_index` count from its own first class. All get the same loss."""
-    Labels.check(logits, indices, reduction)
+    check_labels(logits, indices, reduction)
     group = Group(replica_grouping)
 
     def total(x: torch.Tensor) -> torch.Tensor:

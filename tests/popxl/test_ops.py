@@ -195,7 +195,7 @@ def test_printing_shows_values_and_gradients(capfd):
         return ops.print_tensor(x, "seen", print_gradient=True) * 3
 
     run(lambda x: gradients(function, x), np.float32([1, 2]), host_ops=True)
-    assert capfd.readouterr().err.splitlines()[-2:] == ["seen: [1 2]", "seen_gradient: [3 3]"]
+    assert capfd.readouterr().err.splitlines()[-2:] == ["seen: [1. 2.]", "seen_gradient: [3. 3.]"]
 
 
 @pytest.mark.parametrize(

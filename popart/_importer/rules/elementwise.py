@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ipu_dynamo.shared_ops.axes import along
 from popart._enums import DataType
 from popart._importer.element_types import convert, from_onnx
 from popart._importer.graph import GRAPHCORE
-from popart._importer.rules.registry import along, require, rule
+from popart._importer.rules.registry import require, rule
 from popart._importer.values import Call, Value
 
 

@@ -1,43 +1,32 @@
 """Graphcore's own operators, where they belong to no family of ONNX's."""
 
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ipu_dynamo import primitives
+from ipu_dynamo.shared_ops import collectives
+from ipu_dynamo.shared_ops.printing import FLOAT_FORMATS, Style, printed
 from popart._enums import CollectiveOperator, CommGroupType
 from popart._importer.graph import GRAPHCORE
 from popart._importer.rules.registry import require, rule
 from popart._importer.rules.windows import conv
 from popart._importer.values import Call, Value
-from popart._tensor_info import CommGroup
 
 Ints = Sequence[int]
 
-_REDUCTIONS = {
-    CollectiveOperator.Mul: "prod",
+_OPERATORS = {
+    CollectiveOperator.Add: "add",
+    CollectiveOperator.Mean: "mean",
+    CollectiveOperator.Mul: "mul",
     CollectiveOperator.Min: "min",
     CollectiveOperator.Max: "max",
-    CollectiveOperator.LogicalAnd: "min",
-    CollectiveOperator.LogicalOr: "max",
+    CollectiveOperator.LogicalAnd: "and",
+    CollectiveOperator.LogicalOr: "or",
+    CollectiveOperator.SquareAdd: "square_add",
+    CollectiveOperator.Local: "local",
 }
-
-
-class _WithGradient(torch.autograd.Function):
-    """A function of one tensor, given with the function that its gradient goes through."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, forward: Callable, backward: Callable) -> Tensor:
-        context.rule = backward
-        return forward(x)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return context.rule(gradient), None, None
 
 
 @rule("Detach", domain=GRAPHCORE, foldable=False)
@@ -92,54 +81,23 @@ def abort(condition: Tensor | None = None, *, call: Call) -> list[Tensor]:
 
 @rule("ReplicatedAllReduce", domain=GRAPHCORE, foldable=False)
 def replicated_all_reduce(x: Tensor, *, op: int = 0, commGroup: Ints = (0, 0), call: Call) -> Tensor:
-    groups = CommGroup(CommGroupType(commGroup[0]), commGroup[1]).groups(call.context.replicas)
-    operator = CollectiveOperator(op)
-
-    def total(x: Tensor) -> Tensor:
-        return primitives.all_reduce(x, groups)
-
-    def no_gradient(gradient: Tensor) -> Tensor:
-        require(False, f"{call.node} has no gradient with the operator {operator.name}.")
-        return gradient
-
-    if operator == CollectiveOperator.Local:
-        return x
-    if operator in _REDUCTIONS:
-        return _WithGradient.apply(x, lambda x: primitives.all_reduce(x, groups, _REDUCTIONS[operator]), no_gradient)
-    result = _WithGradient.apply(x * x if operator == CollectiveOperator.SquareAdd else x, total, total)
-    return result / len(groups[0]) if operator == CollectiveOperator.Mean else result
+    return collectives.all_reduce(x, _groups(commGroup, call), _OPERATORS[CollectiveOperator(op)])
 
 
 @rule("ReplicatedReduceScatter", domain=GRAPHCORE, foldable=False)
 def replicated_reduce_scatter(x: Tensor, *, op: int = 0, commGroup: Ints = (0, 0), call: Call) -> Tensor:
-    """This replica's share of the flattened reduction, padded with zeros to divide evenly."""
-    groups = CommGroup(CommGroupType(commGroup[0]), commGroup[1]).groups(call.context.replicas)
-    size = len(groups[0])
-    reduced = replicated_all_reduce(x, op=op, commGroup=commGroup, call=call).flatten()
-    shares = torch.nn.functional.pad(reduced, [0, -len(reduced) % size]).reshape(size, -1)
-    ranks = torch.tensor((np.argsort(np.ravel(groups)) % size).tolist())
-    return shares[ranks[primitives.replica_index()[None]]][0]
+    return collectives.reduce_scatter(x, _groups(commGroup, call), _OPERATORS[CollectiveOperator(op)])
 
 
-@torch.library.custom_op("popart::print_tensor", mutates_args=())
-def _print(x: Tensor, title: str, threshold: int, edge_items: int, width: int, digits: int, marks: str) -> None:
-    array = (x.float() if x.is_floating_point() and x.itemsize < 4 else x.int() if x.dtype == torch.bool else x).numpy()
-    text = np.array2string(
-        array,
-        width or sys.maxsize,
-        digits,
-        separator=marks[0],
-        threshold=threshold or sys.maxsize,
-        edgeitems=edge_items,
-    )
-    print(f"{title}: {text.translate(str.maketrans('[]', marks[1:]))}", file=sys.stderr, flush=True)
+def _groups(comm_group: Ints, call: Call) -> primitives.Groups:
+    kind, replicas = CommGroupType(comm_group[0]), call.context.replicas
+    size = {CommGroupType.All: replicas, CommGroupType.Ungrouped: 1}.get(kind, comm_group[1])
+    require(size > 0 and replicas % size == 0, f"{replicas} replicas cannot be divided into groups of {size}.")
+    stride = replicas // size if kind == CommGroupType.Orthogonal else 1
+    return collectives.members_of(collectives.group_numbers(replicas, size, stride))
 
 
-_print.register_fake(lambda *arguments: None)
-torch.fx.node.has_side_effect(torch.ops.popart.print_tensor.default)
-
-
-@rule("PrintTensor", domain=GRAPHCORE, foldable=False, ignored=("floatFormat",))
+@rule("PrintTensor", domain=GRAPHCORE, foldable=False)
 def print_tensor(
     x: Tensor,
     *,
@@ -149,18 +107,15 @@ def print_tensor(
     edgeItems: int = 3,
     maxLineWidth: int = 75,
     digits: int = 8,
+    floatFormat: int = 0,
     separator: int = ord(" "),
     openBracket: int = ord("["),
     closeBracket: int = ord("]"),
     call: Call,
 ) -> Tensor:
-    marks = "".join(map(chr, (separator, openBracket, closeBracket)))
-
-    def show(tensor: Tensor, label: str) -> Tensor:
-        _print(tensor.detach(), label, summariseThreshold, edgeItems, maxLineWidth, digits, marks)
-        return tensor.clone()
-
+    require(0 <= floatFormat < len(FLOAT_FORMATS), f"{floatFormat} is not a float format.")
+    marks = map(chr, (separator, openBracket, closeBracket))
+    style = Style(summariseThreshold, edgeItems, maxLineWidth, digits, FLOAT_FORMATS[floatFormat], *marks)
     name = call.node.inputs[0]
     gradient_title = f"{title}_gradient" if title else f"Gradient___{name}"
-    backward = (lambda gradient: show(gradient, gradient_title)) if print_gradient else torch.clone
-    return _WithGradient.apply(x, lambda x: show(x, title or name), backward)
+    return printed(x, style, title or name, gradient_title if print_gradient else None)

@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ipu_dynamo.shared_ops import indexing
+from ipu_dynamo.shared_ops.axes import along
 from popart._enums import ScatterReduction
 from popart._importer.graph import GRAPHCORE
-from popart._importer.rules.registry import along, axis_of, require, rule, single
+from popart._importer.rules.registry import axis_of, require, rule, single
 from popart._importer.values import Value
 
 Ints = Sequence[int]
@@ -18,13 +20,13 @@ _GRAPHCORE_REDUCTIONS = {
     ScatterReduction.Max: "amax",
     ScatterReduction.Min: "amin",
     ScatterReduction.Mul: "prod",
+    ScatterReduction.NoReduction: None,
 }
 
 
 def _from_front(indices: Tensor, size: int) -> Tensor:
     require(not indices.is_floating_point(), "indices must be integers.")
-    indices = indices.long()
-    return torch.where(indices < 0, indices + size, indices)
+    return indexing.from_front(indices, size)
 
 
 @rule("Gather")
@@ -90,23 +92,13 @@ def scatter_reduce(
     reduction: int = 0,
 ) -> Tensor:
     require(axis_size > 0, "axis_size must be positive.")
-    axis = axis_of(source, axis)
-    if indices.dim() == 1:
-        indices = along(indices, axis, source.dim())
-    positions = indices.long().reshape(*indices.shape, *[1] * (source.dim() - indices.dim())).expand_as(source)
-    shape = (*source.shape[:axis], axis_size, *source.shape[axis + 1 :])
-    target = source.new_zeros(shape) if initial is None else initial
-    if reduction == ScatterReduction.NoReduction:
-        return target.scatter(axis, positions, source)
-    kind = _GRAPHCORE_REDUCTIONS[ScatterReduction(reduction)]
-    return target.scatter_reduce(axis, positions, source, kind, include_self=initial is not None)
+    onto, kind = axis_size if initial is None else initial, _GRAPHCORE_REDUCTIONS[ScatterReduction(reduction)]
+    return indexing.scatter_reduce(source, indices, axis_of(source, axis), onto, kind)
 
 
 @rule("OneHot")
 def one_hot(indices: Tensor, depth: float, values: Tensor, *, axis: int = -1) -> Tensor:
-    axis, count = axis_of(indices, axis, 1), int(single(depth))
-    hot = _from_front(indices.long(), count).unsqueeze(axis) == along(torch.arange(count), axis, indices.dim() + 1)
-    return torch.where(hot, values[1], values[0])
+    return indexing.one_hot(indices, int(single(depth)), values, axis_of(indices, axis, 1))
 
 
 @rule("TopK")
@@ -125,30 +117,16 @@ def bucketize(x: Tensor, boundaries: Tensor, *, right: int = 0) -> Value:
     return Value.of(torch.bucketize(x, boundaries, right=bool(right), out_int32=True))
 
 
-def _window(x: Tensor, starts: Tensor, axes: Ints, sizes: Ints) -> tuple[Tensor | slice, ...]:
-    """An index of the block of `x` at `starts`. It keeps the axes in place, as its tensors are all adjacent."""
-    require(len(axes) == len(sizes) == starts.numel(), "it needs one start and one size for each axis.")
-    ranges = {
-        axis_of(x, axis): start + torch.arange(size)
-        for axis, size, start in zip(axes, sizes, starts.long().flatten().unbind())
-    }
-    span = range(min(ranges), max(ranges) + 1)
-    indices = [ranges[axis] if axis in ranges else torch.arange(x.shape[axis]) for axis in span]
-    return (*[slice(None)] * span[0], *(along(index, place, len(span)) for place, index in enumerate(indices)))
-
-
 # `noOverlap` lets the original skip summing gradients. Summing is right in either case.
 @rule("DynamicSlice", domain=GRAPHCORE, ignored=("noOverlap",))
 def dynamic_slice(x: Tensor, starts: Tensor, like: Tensor | None = None, *, axes: Ints, sizes: Ints) -> Tensor:
-    block = x[_window(x, starts, axes, sizes)]
+    block = indexing.dynamic_slice(x, starts, axes, sizes)
     return block if like is None else block.reshape(like.shape)
 
 
 @rule("DynamicUpdate", domain=GRAPHCORE, ignored=("noOverlap",))
 def dynamic_update(x: Tensor, starts: Tensor, block: Tensor, *, axes: Ints, sizes: Ints) -> Tensor:
-    window, result = _window(x, starts, axes, sizes), x.clone()
-    result[window] = block.reshape(x[window].shape)
-    return result
+    return indexing.dynamic_update(x, starts, block, axes, sizes)
 
 
 @rule("DynamicAdd", domain=GRAPHCORE, ignored=("noOverlap",))

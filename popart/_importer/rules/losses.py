@@ -1,16 +1,18 @@
 """Graphcore's losses. A reduction spans one micro-batch on one replica."""
 
-import torch
 from torch import Tensor
 
+from ipu_dynamo.shared_ops.losses import Labels
 from popart._importer.graph import GRAPHCORE
 from popart._importer.rules.registry import require, rule
 from popart._importer.values import Call
 
+_REDUCTIONS = ("Sum", "Mean", "None")
+
 
 @rule("IdentityLoss", domain=GRAPHCORE)
 def identity_loss(x: Tensor, *, reduction: str = "Mean") -> Tensor:
-    require(reduction in ("Sum", "Mean", "None"), f"{reduction!r} is not a reduction.")
+    require(reduction in _REDUCTIONS, f"{reduction!r} is not a reduction.")
     if reduction == "None":
         return x
     return x.sum() if reduction == "Sum" else (x if x.is_floating_point() else x.double()).mean()
@@ -34,12 +36,6 @@ def negative_log_likelihood(
 ) -> Tensor:
     require(not labels.is_floating_point(), "labels must be integers.")
     require(labels.numel() * p.shape[-1] == p.numel(), "it needs one label for each row of classes.")
-    classes = labels.long().reshape(*p.shape[:-1], 1)
-    counted = None if ignoreIndex is None else classes != ignoreIndex
-    picked = p.gather(-1, classes if counted is None else classes * counted)
-    if counted is not None:
-        picked = torch.where(counted, picked, 0 if inputIsLogProbability else 1)
-    losses = -(picked if inputIsLogProbability else picked.log()).reshape(labels.shape)
-    if counted is not None and reduction == "Mean":
-        return losses.sum(dtype=torch.promote_types(p.dtype, torch.float32)) / counted.sum().clamp(min=1)
-    return identity_loss(losses, reduction=reduction)
+    require(reduction in _REDUCTIONS, f"{reduction!r} is not a reduction.")
+    rows = p.reshape(*labels.shape, p.shape[-1])
+    return Labels(labels, ignoreIndex, reduction.lower()).loss(rows, bool(inputIsLogProbability))

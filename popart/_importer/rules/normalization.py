@@ -4,13 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ipu_dynamo.shared_ops.elements import at_least_float32
+from ipu_dynamo.shared_ops.normalization import group_by_stride, strided_group_norm
 from popart._importer.graph import GRAPHCORE
-from popart._importer.rules.registry import along, axis_of, require, rule
+from popart._importer.rules.registry import axis_of, require, rule
 from popart._importer.values import Call, Value
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 @rule("BatchNormalization", foldable=False, ignored=("is_test",))
@@ -38,12 +36,14 @@ def batch_normalization(
     if not x.numel():
         return [x, mean, variance, mean, variance]
     data = x if spatial else x.flatten(1)
-    scale, bias, *running = (_wide(each).flatten() for each in (scale, bias, *running))
+    scale, bias, *running = (at_least_float32(each).flatten() for each in (scale, bias, *running))
     if not training_mode and call.output_count == 1:
-        return [F.batch_norm(_wide(data), running[0], running[1], scale, bias, eps=epsilon).reshape(x.shape)]
+        return [F.batch_norm(at_least_float32(data), running[0], running[1], scale, bias, eps=epsilon).reshape(x.shape)]
 
-    y, batch_mean, _ = torch.native_batch_norm(_wide(data), scale, bias, None, None, True, 0.0, epsilon)
-    batch_variance = _wide(data.detach()).var([0, *range(2, data.dim())], correction=int(call.node.domain == GRAPHCORE))
+    y, batch_mean, _ = torch.native_batch_norm(at_least_float32(data), scale, bias, None, None, True, 0.0, epsilon)
+    batch_variance = at_least_float32(data.detach()).var(
+        [0, *range(2, data.dim())], correction=int(call.node.domain == GRAPHCORE)
+    )
     batch = [batch_mean.detach(), batch_variance]
     updated = [(momentum * old + (1 - momentum) * new).reshape(shape) for old, new in zip(running, batch)]
     for target, value in zip((mean, variance), updated):
@@ -70,14 +70,12 @@ def group_normalization_with_statistics(
 ) -> list[Tensor]:
     require(x.dim() >= 2 and x.shape[1] % num_groups == 0, f"its channels do not divide into {num_groups} groups.")
     if call.context.strided_groups:
-        groups = x.unflatten(1, (-1, num_groups)).transpose(1, 2)
-        normal = torch.group_norm(groups, num_groups, eps=epsilon).transpose(1, 2).reshape(x.shape)
-        y = normal * along(scale, 1, x.dim()) + along(bias, 1, x.dim())
+        groups, y = group_by_stride(x, num_groups), strided_group_norm(x, num_groups, scale, bias, epsilon)
     elif x.dim() == 2 and num_groups == 1:  # This is how programs spell layer norm.
         groups, y = x, F.layer_norm(x, x.shape[1:], scale, bias, epsilon)
     else:
         groups, y = x, torch.group_norm(x, num_groups, scale, bias, epsilon)
-    variance, mean = torch.var_mean(_wide(groups).reshape(len(x) * num_groups, -1), 1, correction=0)
+    variance, mean = torch.var_mean(at_least_float32(groups).reshape(len(x) * num_groups, -1), 1, correction=0)
     return [y, mean.to(x.dtype), (variance + epsilon).rsqrt().to(x.dtype)]
 
 
@@ -105,6 +103,6 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 @rule("LRN", rounds=True)
 def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
-    squares = F.pad(_wide(x).square(), [0, 0] * (x.dim() - 2) + [(size - 1) // 2, size // 2])
+    squares = F.pad(at_least_float32(x).square(), [0, 0] * (x.dim() - 2) + [(size - 1) // 2, size // 2])
     total = sum(squares.narrow(1, offset, x.shape[1]) for offset in range(size))
     return x / (bias + alpha / size * total) ** beta

@@ -7,8 +7,10 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from ipu_dynamo.shared_ops.axes import along, as_last_axis
+from ipu_dynamo.shared_ops.elements import at_least_float32, value_range
 from popart._importer.graph import GRAPHCORE
-from popart._importer.rules.registry import along, axis_of, rule, single
+from popart._importer.rules.registry import axis_of, rule, single
 from popart._importer.rules.shapes import flatten
 from popart._importer.values import Call
 
@@ -20,12 +22,6 @@ def _extreme(x: Tensor, axes: Axes, largest: bool) -> Tensor:
         return x.amax(axes, keepdim=True) if largest else x.amin(axes, keepdim=True)
     low, high = value_range(x.dtype)
     return torch.full_like(x.sum(axes, keepdim=True), low if largest else high, dtype=x.dtype)
-
-
-def value_range(dtype: torch.dtype) -> tuple[float, float]:
-    if dtype.is_floating_point:
-        return -math.inf, math.inf
-    return (False, True) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def _real(x: Tensor) -> Tensor:
@@ -65,7 +61,7 @@ def reduce_(
 def reduce_median(x: Tensor, *, axes: Sequence[int] = (), keepdims: int = 1) -> list[Tensor]:
     """The lower median, and its position among the reduced elements."""
     chosen = sorted(axis_of(x, axis) for axis in axes or range(x.dim()))
-    values, positions = x.movedim(chosen, list(range(-len(chosen), 0))).flatten(-len(chosen)).median(-1)
+    values, positions = as_last_axis(x, chosen).median(-1)
     shape = [1 if axis in chosen else size for axis, size in enumerate(x.shape)] if keepdims else values.shape
     return [values.reshape(shape), positions.int().reshape(shape)]
 
@@ -94,7 +90,7 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
 
 def _precise_log_softmax(x: Tensor, axis: int) -> Tensor:
     """Keeps the digits of log-probabilities near zero, by leaving the largest term, 1, out of the sum."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = at_least_float32(x)
     shifted = wide - wide.detach().amax(axis, keepdim=True)
     largest = (shifted == 0).to(wide.dtype)
     rest = (shifted.exp() - largest).sum(axis, keepdim=True) + (largest.sum(axis, keepdim=True) - 1)

@@ -67,11 +67,6 @@ def axis_of(x: Tensor, axis: int, extra: int = 0) -> int:
     return axis % rank
 
 
-def along(vector: Tensor, axis: int, rank: int) -> Tensor:
-    """`vector`, shaped to broadcast along `axis` of a tensor of that `rank`."""
-    return vector.reshape([-1 if each == axis else 1 for each in range(rank)])
-
-
 def single(numbers: Any) -> Any:
     """The number in an input that may be a scalar or a vector of one."""
     return single(numbers[0]) if isinstance(numbers, list) and len(numbers) == 1 else numbers

@@ -3,9 +3,11 @@
 from functools import partial
 from typing import Any
 
+from ipu_dynamo.shared_ops.gradients import paired
 from popxl import ReplicaGrouping, Tensor
 from popxl.ops._building import apply, require_one_of
-from popxl.ops.collectives import Group, paired, replicated_all_reduce
+from popxl.ops._groups import Group
+from popxl.ops.collectives import replicated_all_reduce
 
 __all__ = [
     "replicated_all_reduce",

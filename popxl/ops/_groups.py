@@ -1,0 +1,30 @@
+"""A replica grouping's exchanges, as torch functions."""
+
+import torch
+
+from ipu_dynamo.primitives import Groups
+from ipu_dynamo.shared_ops import collectives
+from popxl.context import get_ir
+from popxl.replica_grouping import ReplicaGrouping, grouping_or_all
+
+
+class Group:
+    """The grouping is looked up anew when the program is compiled, in case the replication factor has changed."""
+
+    def __init__(self, grouping: ReplicaGrouping | None) -> None:
+        self._ir, self._grouping = get_ir(), grouping
+        self.size = len(self._members[0])
+
+    @property
+    def _members(self) -> Groups:
+        return grouping_or_all(self._ir, self._grouping)._members
+
+    @property
+    def fixed_members(self) -> Groups:
+        """For an exchange whose result has a shape that depends on the group's size."""
+        if len(self._members[0]) != self.size:
+            raise ValueError("ir.replication_factor has changed since it fixed the shape of a collective's result.")
+        return self._members
+
+    def reduce(self, x: torch.Tensor, op: str = "add") -> torch.Tensor:
+        return collectives.all_reduce(x, self._members, op)
