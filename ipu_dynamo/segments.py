@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ipu_dynamo.device.counters import report_host_call
 from ipu_dynamo.passes.provenance import user_source
-from ipu_dynamo.passes.signature import storage_owner
+from ipu_dynamo.passes.signature import leaves_its_owner, storage_owner
 from ipu_dynamo.passes.simplify import subgraphs
 from ipu_dynamo.torch_internals import OpOverload, pytree, schema
 
@@ -50,7 +50,8 @@ def _needs_host(node: fx.Node) -> bool:
     if node.target is aten._local_scalar_dense.default:
         return True
     if node.target is aten.as_strided.default:
-        return _leaves_its_input(node)
+        # An argument's storage may be larger than the argument.
+        return storage_owner(node).op == "placeholder" and leaves_its_owner(node)
     if isinstance(node.target, OpOverload) and schema(node.target).is_mutable:
         return node.target is not aten.copy_.default or node.args[0].op != "placeholder"  # type: ignore[union-attr]
     if not any(map(_is_data_dependent, values)):
@@ -60,19 +61,6 @@ def _needs_host(node: fx.Node) -> bool:
     results = [value for value in _values(node) if _is_data_dependent(value)]
     is_plain = all(isinstance(value, torch.Tensor) for value in _values(node)) and node.target is not operator.getitem
     return not is_plain or any(not free_unbacked_symbols(value) <= known for value in results)
-
-
-def _leaves_its_input(node: fx.Node) -> bool:
-    """Whether `as_strided` may reach parts of an argument's storage that the argument does not cover."""
-    owner = storage_owner(node)
-    view, base = node.meta["val"], owner.meta["val"]
-    if owner.op != "placeholder" or free_symbols((view, base)):
-        return False
-
-    def end(tensor: torch.Tensor) -> int | torch.SymInt:
-        return tensor.storage_offset() + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))
-
-    return view.storage_offset() < base.storage_offset() or end(view) > end(base)
 
 
 def guard_storage_offsets(module: fx.GraphModule, compiled: Boxed) -> Boxed:

@@ -1,5 +1,6 @@
 """The private PyTorch names that the compiler relies on, gathered so that an upgrade has one place to look."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -36,6 +37,7 @@ __all__ = [
     "profiler_is_on",
     "python_text",
     "pytree",
+    "quiet_fake_tensors",
     "reparametrize_module",
     "reporting_compilation",
     "schema",
@@ -92,6 +94,17 @@ def reporting_compilation() -> Iterator[None]:
     """Make `torch.compiler.is_compiling()` true, so that libraries skip their data-dependent shortcuts."""
     with torch.compiler._compile_session_context():
         yield
+
+
+@contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """They log a traceback for each error that they raise."""
+    logger = logging.getLogger(FakeTensor.__module__)
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

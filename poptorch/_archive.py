@@ -129,6 +129,15 @@ def _failing_as(what: str) -> Iterator[None]:
         raise Error(f"{what}: {error or type(error).__name__}") from error
 
 
+@contextmanager
+def compiling_saved() -> Iterator[None]:
+    """The compiler takes its graphs to come from a trace, so an edited one can fail in any way."""
+    try:
+        yield
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Error(f"The saved program cannot be compiled: {error!r}. Export the model again.") from error
+
+
 def adapt(
     contents: Contents, model: nn.Module, weights: Mapping[str, Tensor], options: Options, training: bool
 ) -> None:

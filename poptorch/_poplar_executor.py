@@ -270,7 +270,8 @@ class PoplarExecutor(Reports):
         _archive.adapt(contents, self._user_model, weights, self._options, training)
         self._claim_model()
         self._device.destroy()
-        self._device.load(contents.traced)
+        with _archive.compiling_saved():
+            self._device.load(contents.traced)
         if contents.random_state is not None:
             self.rng_state = contents.random_state
         self._compiled(None)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ipu_dynamo.errors import CompileError
 from ipu_dynamo.lowering import domains
 from ipu_dynamo.lowering.context import current
 from ipu_dynamo.lowering.kernels.nest import Nest
@@ -111,6 +112,8 @@ class Lazy:
     def reshape(self, shape: Sequence[Index]) -> Lazy:
         if tuple(shape) == self.shape:
             return self
+        if _differ(self.numel, product(shape)):
+            raise CompileError(f"An operand of shape {list(self.shape)} cannot serve as one of {list(shape)}.")
         groups = _matching_groups(self.shape, tuple(shape))
 
         def source(index: Shape) -> list[Index]:
@@ -121,6 +124,8 @@ class Lazy:
     def expand(self, shape: Sequence[Index]) -> Lazy:
         if tuple(shape) == self.shape:
             return self
+        if any(n != 1 and _differ(n, m) for n, m in zip(reversed(self.shape), reversed(shape))):
+            raise CompileError(f"An operand of shape {list(self.shape)} does not broadcast to {list(shape)}.")
         if typical(product(shape)) > typical(self.numel):
             self.keep_unless_cheap()
         extra = len(shape) - self.ndim
@@ -202,6 +207,11 @@ class Lazy:
             assign(view, self)
         if self.is_computed():
             self._element, self.base, self._seen = view.__getitem__, None, {}
+
+
+def _differ(first: Index, second: Index) -> bool:
+    """Fake tensors let some mismatched operands through, and a kernel would read past the smaller one."""
+    return isinstance(first, int) and isinstance(second, int) and first != second
 
 
 def is_dense(view: View, order: Sequence[int]) -> bool:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from ipu_dynamo.errors import CompileError
+from ipu_dynamo.passes.provenance import user_source
 from ipu_dynamo.torch_internals import OpOverload, schema
 
 aten = torch.ops.aten
@@ -120,6 +122,21 @@ def drop_effect_tokens(graph: fx.Graph) -> None:
 def anchor_strided_views(graph: fx.Graph) -> None:
     """Apply `as_strided` to the storage's owner, with an offset from its start, as lowering keeps no other storage."""
     for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        if leaves_its_owner(node):  # Fake tensors do not check this.
+            raise CompileError(f"as_strided's view is out of bounds for its tensor.\n  {user_source(node)}")
         owner = storage_owner(node.args[0])
         if owner.meta["val"].dtype == node.meta["val"].dtype:
             node.args, node.kwargs = (owner, *node.args[1:3]), {}
+
+
+def leaves_its_owner(node: fx.Node) -> bool:
+    """Whether a view reaches memory that its owner does not cover. With symbolic sizes, the answer becomes a guard."""
+
+    def span(tensor: torch.Tensor) -> tuple[Any, Any]:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        start = tensor.storage_offset() * tensor.element_size()
+        return start, start + (last + 1) * tensor.element_size() if tensor.numel() != 0 else start
+
+    view = node.meta["val"]
+    (start, end), (owners_start, owners_end) = span(view), span(storage_owner(node).meta["val"])
+    return bool(view.numel() != 0 and (start < owners_start or end > owners_end))

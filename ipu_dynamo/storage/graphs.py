@@ -24,7 +24,15 @@ from ipu_dynamo.storage.values import (
     write_tensor,
     write_value,
 )
-from ipu_dynamo.torch_internals import FakeTensorMode, HigherOrderOperator, OpOverload, outside_capture, pytree, schema
+from ipu_dynamo.torch_internals import (
+    FakeTensorMode,
+    HigherOrderOperator,
+    OpOverload,
+    outside_capture,
+    pytree,
+    quiet_fake_tensors,
+    schema,
+)
 
 # What a node can call besides an operator. The names are the format's own, whatever PyTorch comes to call these.
 _FUNCTIONS = {
@@ -107,7 +115,7 @@ def _order(tensor: Tensor) -> list[int] | None:
 def read_graph(data: Any, archive: Archive, inputs: Sequence[Tensor]) -> fx.GraphModule:
     """The graph, for inputs with the shapes and dtypes of these. Any exception means that `data` is not one."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
-    with outside_capture(), torch.inference_mode(False), torch.no_grad():
+    with outside_capture(), quiet_fake_tensors(), torch.inference_mode(False), torch.no_grad():
         with mode:
             inputs = [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in inputs]
         return _Reader(archive, mode).read(data, inputs)

@@ -36,3 +36,11 @@ def test_gradient_through_a_size_that_depends_on_the_data():
         return x.masked_select(x > 0)
 
     assert_matches_eager(program, torch.randn(9), gradients=True, host_ops=("masked_select", "masked_scatter"))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_strided_view_past_the_storage_is_refused(dynamic):
+    corners = torch.compile(lambda x: (x * 2).as_strided((2, 2), (8, 1)) + 1, backend="ipu", dynamic=dynamic)
+    assert corners(torch.arange(10.0)).tolist() == [[1, 3], [17, 19]]
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        corners(torch.arange(9.0))
