@@ -209,6 +209,11 @@ class Lazy:
             self._element, self.base, self._seen = view.__getitem__, None, {}
 
 
+def require_shape(x: Lazy, shape: Sequence[Index]) -> None:
+    if x.ndim != len(shape) or any(map(_differ, x.shape, shape)):
+        raise CompileError(f"An operand has the shape {list(x.shape)}, and should have {list(shape)}.")
+
+
 def _differ(first: Index, second: Index) -> bool:
     """Fake tensors let some mismatched operands through, and a kernel would read past the smaller one."""
     return isinstance(first, int) and isinstance(second, int) and first != second

@@ -44,3 +44,9 @@ def test_a_strided_view_past_the_storage_is_refused(dynamic):
     assert corners(torch.arange(10.0)).tolist() == [[1, 3], [17, 19]]
     with pytest.raises(RuntimeError, match="out of bounds"):
         corners(torch.arange(9.0))
+
+
+def test_attention_refuses_fewer_values_than_keys():
+    attend = torch.compile(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, backend="ipu")
+    with pytest.raises(RuntimeError, match=r"shape \[1, 2, 3, 8\], and should have \[1, 2, 5, 8\]"):
+        attend(torch.ones(1, 2, 4, 8), torch.ones(1, 2, 5, 8), torch.ones(1, 2, 3, 8))

@@ -9,7 +9,7 @@ from ipu_dynamo.lowering.context import Unsupported, current
 from ipu_dynamo.lowering.kernels.attention import Attention, AttentionGradient, AttentionInputs
 from ipu_dynamo.lowering.kernels.statements import is_adjacent_along
 from ipu_dynamo.lowering.kernels.tiling import choose_tile
-from ipu_dynamo.lowering.lazy import Lazy, stored
+from ipu_dynamo.lowering.lazy import Lazy, require_shape, stored
 from ipu_dynamo.lowering.loops.expressions import Expr, as_expr, compute_type, function, loads_in, sqrt, where
 from ipu_dynamo.lowering.loops.indices import Axis, Index, axes_for, positions, typical
 from ipu_dynamo.lowering.reduce import reduce, total
@@ -61,6 +61,8 @@ def _problem(query: Lazy, key: Lazy, value: Lazy, mask: Lazy | None, is_causal: 
 def _require_plain(query: Lazy, key: Lazy, value: Lazy, dropout: float) -> None:
     if dropout or 0 in query.shape + key.shape or query.shape[3] != value.shape[3] or query.shape[0] != key.shape[0]:
         raise Unsupported
+    for operand in (key, value):
+        require_shape(operand, (*key.shape[:3], query.shape[3]))
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu, kind=READS_MEMORY)
@@ -112,6 +114,8 @@ def attention_backward(
     scale: Any = None,
 ) -> list[Lazy]:
     _require_plain(query, key, value, dropout)
+    for operand, wanted in ((upstream, query.shape), (out, query.shape), (logsumexp, query.shape[:3])):
+        require_shape(operand, wanted)
     lowering, problem = current(), _problem(query, key, value, attn_mask, is_causal, scale)
     b, h, q, k, f = positions(problem.axes)
     row_terms = total(upstream.keep() * out, [3]).keep()

@@ -9,7 +9,7 @@ from ipu_dynamo.errors import DeviceIndexError
 from ipu_dynamo.lowering import domains
 from ipu_dynamo.lowering.context import Unsupported, current
 from ipu_dynamo.lowering.kernels.scatter import Scatter
-from ipu_dynamo.lowering.lazy import Element, Lazy, broadcast_shape, full, pointwise, replaced, stored
+from ipu_dynamo.lowering.lazy import Element, Lazy, broadcast_shape, full, pointwise, replaced, require_shape, stored
 from ipu_dynamo.lowering.loops.expressions import (
     Checked,
     Expr,
@@ -189,6 +189,7 @@ def scatter_reduce(x: Lazy, dim: int, indices: Lazy, source: Lazy, reduce: str, 
 def embedding_backward(
     gradient: Lazy, indices: Lazy, rows: Index, padding_row: Index, scale_by_frequency: bool
 ) -> Lazy:
+    require_shape(indices, gradient.shape[:-1])
     picked = checked(indices, rows).keep()
     values = Lazy(
         gradient.shape, gradient.dtype, lambda i: where(picked[i[:-1]].eq(value_of(padding_row)), 0, gradient[i])
