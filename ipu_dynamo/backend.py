@@ -13,6 +13,7 @@ from ipu_dynamo.device.function import DeviceFunction
 from ipu_dynamo.lowering.functions import Choices
 from ipu_dynamo.lowering.sizes import FUNCTIONS, SYMBOLIC_TYPES
 from ipu_dynamo.passes.checkpoints import save_random_draws
+from ipu_dynamo.passes.rematerialize import rematerialize
 from ipu_dynamo.passes.signature import drop_effect_tokens
 from ipu_dynamo.recurrent import loop_recurrent_layers
 from ipu_dynamo.segments import guard_storage_offsets, needs_host_between, run_in_segments
@@ -65,6 +66,7 @@ def backend(
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     save_random_draws(joint.graph)
+    rematerialize(joint.graph)
     return default_partition(joint, *args, **kwargs)
 
 

@@ -40,11 +40,12 @@ class MachineCode(Protocol):
 
 @dataclass(frozen=True)
 class Origin:
-    """What a step was made from, for profiles."""
+    """What a step was made from."""
 
     ops: tuple[str, ...] = ()
     module: str = ""
     nodes: tuple[str, ...] = ()
+    is_recomputed: bool = False  # it makes a value again, so that the first one need not be kept
 
 
 @dataclass(frozen=True, eq=False)

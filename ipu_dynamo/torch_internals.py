@@ -41,6 +41,7 @@ __all__ = [
     "reparametrize_module",
     "reporting_compilation",
     "schema",
+    "size_hint",
 ]
 
 
@@ -49,7 +50,7 @@ assert_size_stride = torch._C._dynamo.guards.assert_size_stride
 profiler_is_on = torch._C._autograd._profiler_enabled
 
 
-# These three import on first use: Dynamo and SymPy take over a second to load.
+# These import on first use: Dynamo and SymPy take over a second to load.
 
 
 def aot_autograd(**settings: Any) -> Any:
@@ -69,6 +70,13 @@ def python_text(expression: Any) -> str:
     from torch.utils._sympy.printers import PythonPrinter
 
     return PythonPrinter().doprint(expression)
+
+
+def size_hint(size: Any) -> int:
+    """A size's value when its graph was traced, or a guess. It adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import optimization_hint
+
+    return optimization_hint(size)
 
 
 def forward_metadata() -> Any:

@@ -41,7 +41,7 @@ def contract(left: Lazy, right: Lazy, batch_inside: bool = False) -> Lazy:
         return full((*left.shape[:2], columns), 0, dtype)
     axes = _axes(left, columns)
     left_load = _left_in_memory(left.to(dtype), axes)
-    element = right.keep_unless_cheap()[positions((axes.batch, axes.run, axes.step, axes.column))]
+    element = _right_element(right, axes)
     shape = tile_for(axes.row.extent, columns, left)
     mode = _choose_mode(left_load, element, axes, shape)
     if (parts := _depth_parts(axes, mode, shape)) > 1:
@@ -124,6 +124,15 @@ def _left_in_memory(left: Lazy, axes: ProductAxes) -> Load:
             return element
     rows_inside = _is_adjacent(element, axes.row) and not _is_adjacent(element, axes.step)
     return left.store_dense((0, 2, 3, 1) if rows_inside else range(4))[at]
+
+
+def _right_element(right: Lazy, axes: ProductAxes) -> Expr:
+    """Packing reads each element once, so it can compute them too, if it reads whole vectors."""
+    at = positions((axes.batch, axes.run, axes.step, axes.column))
+    is_packed_once = typical(axes.row.extent) > 2 * _FEW_ROWS and right[at].leaves.issuperset(
+        axis for axis in (axes.batch, axes.run, axes.step) if axis.extent != 1
+    )
+    return (right if is_packed_once and _is_adjacent(right[at], axes.column) else right.keep_unless_cheap())[at]
 
 
 def _step_bytes(load: Load, axes: ProductAxes) -> int:

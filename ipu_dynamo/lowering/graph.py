@@ -20,6 +20,7 @@ from ipu_dynamo.lowering.schedule.in_place import same_places
 from ipu_dynamo.lowering.sizes import SYMBOLIC_TYPES, to_scalar, to_shape
 from ipu_dynamo.lowering.work import TEMPORARY, Copy, View
 from ipu_dynamo.passes.provenance import module_name, user_source
+from ipu_dynamo.passes.rematerialize import RECOMPUTED
 from ipu_dynamo.program import Origin
 from ipu_dynamo.torch_internals import pytree
 
@@ -54,7 +55,8 @@ def lower_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
 def _origin(node: fx.Node, unstored: dict[fx.Node, Origin], values: dict[fx.Node, Any]) -> Origin:
     name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", str(node.target))
     is_view = node.target in VIEWS or node.target is operator.getitem
-    origin = Origin() if is_view else Origin((name,), module_name(node), (node.meta.get("origin", node.name),))
+    stamp = node.meta.get("origin", node.name)
+    origin = Origin() if is_view else Origin((name,), module_name(node), (stamp,), RECOMPUTED in node.meta)
     for operand in node.all_input_nodes:
         if operand in unstored and values[operand].is_computed():
             origin = combined(origin, unstored[operand])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ipu_dynamo.lowering.kernels.register_tile import Block, TileShape
+from ipu_dynamo.lowering.kernels.statements import is_adjacent_along
 from ipu_dynamo.lowering.llvm.target import Target
 from ipu_dynamo.lowering.loops.builder import Kernel
 from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, index_minimum, is_less, loads_in, shuffle
@@ -14,6 +15,7 @@ from ipu_dynamo.lowering.work import KernelWork
 
 Source = Callable[[Index, Index, Index], Expr]  # from (run, step, column)
 
+_BAND = 16  # rows, each a stream for the prefetcher to follow
 _PROBE = Axis("probe", None)
 
 
@@ -112,17 +114,21 @@ class Pack(KernelWork):
         return {self.panels}
 
     def operations(self) -> Index:
-        return product(axis.extent for axis in self.axes) * 8
+        return product(axis.extent for axis in self.axes) * (8 + self.source.cost)
 
     def emit(self, k: Kernel, tile: Index, target: Target) -> Index:
         batches, runs, steps, columns = (axis.extent for axis in self.axes)
         width = self.shape.columns
-        grid = batches, ceil_divide(columns, width)
-        batch, panel = unflatten(tile, grid)
+        # A band of rows is packed across all the panels, so that the source is read along its rows.
+        in_bands = runs == 1 and is_adjacent_along([load.index for load in loads_in(self.source)], self.axes[3])
+        grid = batches, ceil_divide(steps, _BAND) if in_bands else 1, ceil_divide(columns, width)
+        batch, band, panel = map(k.pinned, unflatten(tile, grid))
+        first = band * _BAND
+        depth = runs, k.block_length(first, _BAND, steps) if in_bands else steps
 
-        def source(*place: Index) -> Expr:
-            return substitute(self.source, dict(zip(self.axes, (batch, *place))))
+        def source(run: Index, step: Index, column: Index) -> Expr:
+            return substitute(self.source, dict(zip(self.axes, (batch, run, first + step, column))))
 
-        out = Block(self.panels, tile * runs * steps * width, width)
-        pack_panel(k, self.shape, source, (runs, steps), (panel * width, columns), out)
+        out = Block(self.panels, ((batch * grid[2] + panel) * runs * steps + first) * width, width)
+        pack_panel(k, self.shape, source, depth, (panel * width, columns), out)
         return product(grid)

@@ -20,6 +20,7 @@ from ipu_dynamo.program import Origin
 
 _MOST_STATEMENTS = 24
 _SIBLING_DISTANCE = 6  # tasks that merely read the same buffer fuse only if close, or results would live too long
+_RECOMPUTED_DISTANCE = 12
 _SMALL = 256  # elements; below this, strided accesses cost less than another kernel
 _WIDEST_VECTOR = 32  # only speed depends on this
 _MOST_NAMES = 24
@@ -39,7 +40,8 @@ def _join_earlier(graph: TaskGraph, task: Task, needs: set[Vertex]) -> bool:
     assert isinstance(nest, Nest)
     recent = graph.vertices[-_SIBLING_DISTANCE:]
     siblings = [v for v in recent if isinstance(v.work, Nest) and not v.work.inputs().isdisjoint(nest.inputs())]
-    producers = sorted(needs, key=lambda vertex: vertex.position, reverse=True)
+    reachable = needs.intersection(graph.vertices[-_RECOMPUTED_DISTANCE:]) if task.origin.is_recomputed else needs
+    producers = sorted(reachable, key=lambda vertex: vertex.position, reverse=True)
     # The largest producer has the most traffic to save.
     producers.sort(key=lambda vertex: -_size(vertex))
     for vertex in dict.fromkeys([*producers, *reversed(siblings)]):
@@ -56,7 +58,8 @@ def _join_earlier(graph: TaskGraph, task: Task, needs: set[Vertex]) -> bool:
 
 def combined(first: Origin, second: Origin) -> Origin:
     names = dict(zip(first.nodes + second.nodes, first.ops + second.ops))
-    return Origin(tuple(names.values())[:_MOST_NAMES], first.module or second.module, tuple(names)[:_MOST_NAMES])
+    ops, nodes = tuple(names.values())[:_MOST_NAMES], tuple(names)[:_MOST_NAMES]
+    return Origin(ops, first.module or second.module, nodes, first.is_recomputed or second.is_recomputed)
 
 
 def _size(vertex: Vertex) -> int:

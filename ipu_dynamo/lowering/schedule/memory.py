@@ -7,10 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ipu_dynamo.lowering.loops.builder import CACHE_LINE
 from ipu_dynamo.lowering.loops.expressions import Buffer
-from ipu_dynamo.lowering.loops.indices import Index, round_up
+from ipu_dynamo.lowering.loops.indices import Index, round_up, typical
 from ipu_dynamo.lowering.work import TEMPORARY, BranchWork, Compound, EachReplicaWork, LoopWork, Task
+
+_CACHED_BYTES = 16 << 20  # in a smaller arena, reusing warm memory counts for more than a few holes
 
 
 @dataclass
@@ -58,7 +62,10 @@ def lifetimes(tasks: Sequence[Task]) -> dict[Buffer, Lifetime]:
 
 def place(spans: dict[Buffer, Lifetime]) -> tuple[dict[Buffer, Index], Index]:
     """The offsets, and the total size. Buffers of run-time size go after the others, sharing only with equals."""
-    offsets, end = _place_static({buffer: span for buffer, span in spans.items() if isinstance(buffer.size, int)})
+    static = {buffer: span for buffer, span in spans.items() if isinstance(buffer.size, int)}
+    offsets, end = _place_static(static)
+    if end > _CACHED_BYTES:
+        offsets, end = min((offsets, end), _place_largest_first(static), key=lambda plan: plan[1])
     slots: defaultdict[Index, list[list[Index]]] = defaultdict(list)  # by size: [offset, when it is free]
     for buffer, span in sorted(spans.items(), key=lambda item: item[1].first):
         if buffer not in offsets:
@@ -96,6 +103,20 @@ def _place_static(spans: dict[Buffer, Lifetime]) -> tuple[dict[Buffer, Index], I
             offsets[buffer] = hole[0]
             _release(holes, hole[0] + size, hole[1])
     return offsets, end
+
+
+def _place_largest_first(spans: dict[Buffer, Lifetime]) -> tuple[dict[Buffer, Index], Index]:
+    """Each buffer at the lowest free address. This leaves fewer holes where a few buffers dwarf the rest."""
+    buffers = sorted(spans, key=lambda buffer: -typical(size_in_bytes(buffer)))
+    firsts, lasts, sizes = np.array([(spans[b].first, spans[b].last, size_in_bytes(b)) for b in buffers]).T
+    starts = np.zeros_like(sizes)
+    for number in range(1, len(buffers)):
+        others = np.flatnonzero((firsts[:number] <= lasts[number]) & (lasts[:number] >= firsts[number]))
+        others = others[np.argsort(starts[others])]
+        free_from = np.maximum.accumulate(np.append(0, starts[others] + sizes[others]))
+        fits = np.append(starts[others] - free_from[:-1] >= sizes[number], True)
+        starts[number] = free_from[fits.argmax()]
+    return dict(zip(buffers, starts.tolist())), int((starts + sizes).max())
 
 
 def _release(holes: list[tuple[int, int]], start: int, stop: int) -> None:
