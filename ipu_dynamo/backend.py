@@ -15,7 +15,7 @@ from ipu_dynamo.lowering.sizes import FUNCTIONS, SYMBOLIC_TYPES
 from ipu_dynamo.passes.checkpoints import save_random_draws
 from ipu_dynamo.passes.rematerialize import rematerialize
 from ipu_dynamo.passes.signature import drop_effect_tokens
-from ipu_dynamo.recurrent import loop_recurrent_layers
+from ipu_dynamo.replacements import replace_calls
 from ipu_dynamo.segments import guard_storage_offsets, needs_host_between, run_in_segments
 from ipu_dynamo.torch_internals import aot_autograd, default_partition, forward_metadata, outside_capture
 
@@ -53,7 +53,7 @@ def backend(
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         return compile_function(graph, Choices(saved_strides=saved_strides), is_guarded=False)
 
-    loop_recurrent_layers(module)
+    replace_calls(module)
     return aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,

@@ -1,6 +1,7 @@
 """The few operators that the device adds to ATen. Called outside a capture, they act as on a single replica."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,13 @@ _library.define("replica_index(Tensor like) -> Tensor")
 _library.define("all_reduce(Tensor x, str reduction, int[] members, int group_size) -> Tensor")
 _library.define("all_gather(Tensor x, int[] members, int group_size) -> Tensor")
 _library.define("seeded_uniform(Tensor seed, int[] shape) -> Tensor")
+_DROPOUT = "Tensor? mask, Tensor seed, float dropout, bool is_causal, float? scale"
+_ATTENDED = "Tensor query, Tensor key, Tensor value"
+_library.define(f"attention_with_dropout({_ATTENDED}, {_DROPOUT}) -> (Tensor, Tensor)")
+_library.define(
+    f"attention_with_dropout_backward(Tensor upstream, {_ATTENDED}, Tensor out, Tensor logsumexp, {_DROPOUT})"
+    " -> (Tensor, Tensor, Tensor)"
+)
 ops = torch.ops.ipu_dynamo
 
 Groups = Sequence[Sequence[int]]
@@ -58,3 +66,16 @@ for _name, _function in _ON_ONE_REPLICA.items():
     _library.impl(_name, _function, "CompositeExplicitAutograd")
 torch.library.register_fake(ops.seeded_uniform.default, lambda seed, shape: seed.new_empty(shape, dtype=torch.float32))
 torch.library.register_autograd(ops.opaque.default, lambda context, gradient: gradient)
+
+
+@torch.library.register_fake(ops.attention_with_dropout.default)
+def _attention_shapes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *_: Any) -> tuple[Tensor, Tensor]:
+    if mask is not None:
+        mask.expand(*query.shape[:3], key.shape[2])  # raises if it does not fit the scores
+    summed_in = torch.promote_types(query.dtype, torch.float32)
+    return query.new_empty(query.shape), query.new_empty(query.shape[:3], dtype=summed_in)
+
+
+@torch.library.register_fake(ops.attention_with_dropout_backward.default)
+def _attention_gradient_shapes(upstream: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in others[:3])

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ipu_dynamo.control_flow import scan
@@ -151,12 +151,3 @@ class RecurrentLoops(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         return REPLACEMENTS.get(function, function)(*args, **(kwargs or {}))
-
-
-def loop_recurrent_layers(module: fx.GraphModule) -> None:
-    """Make the same swap in a graph from Dynamo, before AOT autograd traces it."""
-    calls = [node for node in module.graph.nodes if node.op == "call_function" and node.target in REPLACEMENTS]
-    for node in calls:
-        node.target = REPLACEMENTS[node.target]
-    if calls:
-        module.recompile()

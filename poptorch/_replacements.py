@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_dynamo import recurrent
+from ipu_dynamo import replacements
 from poptorch import _indexing
 
 
@@ -36,5 +36,5 @@ REPLACEMENTS: dict[Any, Callable] = {
     functional.rrelu: _rrelu,
     torch.rrelu: _rrelu,
     torch.rrelu_: partial(_rrelu, inplace=True),
-    **recurrent.REPLACEMENTS,
+    **replacements.REPLACEMENTS,
 }

@@ -17,8 +17,8 @@ LAYERS = [
     ["errors", "debug", "plan", "primitives", "supported", "torch_internals", "training"],
     ["program", "passes", "storage", "nodes", "shared_ops"],
     ["lowering", "control_flow", "hardware", "recomputation"],
-    ["device", "recurrent"],
-    ["compiler", "segments"],
+    ["device", "attention", "recurrent"],
+    ["compiler", "replacements", "segments"],
     ["backend", "estimation"],
     ["report"],
 ]

@@ -120,7 +120,7 @@ def _has_code(op: object) -> bool:
 
 def _score_bytes(node: fx.Node, operands: list) -> int:
     """At least the size of the scores that an attention operator makes and drops."""
-    if "scaled_dot_product" not in str(node.target):
+    if "attention" not in str(node.target):
         return 0
     return 8 * Size(operands[0].shape[:-1]).numel() * max(tensor.shape[-2] for tensor in operands if tensor.dim() == 4)
 

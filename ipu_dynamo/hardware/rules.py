@@ -31,7 +31,7 @@ def has_rule(node: fx.Node) -> bool:
 def hidden_bytes(node: fx.Node, work: Sequence[Work]) -> int:
     """The bytes of whole tensors that exist only inside the node: transposed operands, or attention's scores."""
     transposed = max((step.bytes for step in work if isinstance(step, Move) and step.transpose), default=0)
-    if name_of(node).startswith("_scaled_dot_product"):
+    if "attention" in name_of(node):
         return transposed + max((step.elements * step.itemsize for step in work if isinstance(step, Sweep)), default=0)
     return transposed
 
@@ -203,13 +203,13 @@ def _attention_passes(query: Tensor, key: Tensor, value: Tensor) -> tuple[Matmul
     )
 
 
-@_rule("_scaled_dot_product_flash_attention_for_cpu")
+@_rule("_scaled_dot_product_flash_attention_for_cpu attention_with_dropout")
 def _attention(out: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> list[Work]:
     score, softmax, mix = _attention_passes(query, key, value)
     return [score, *softmax, mix]
 
 
-@_rule("_scaled_dot_product_flash_attention_for_cpu_backward")
+@_rule("_scaled_dot_product_flash_attention_for_cpu_backward attention_with_dropout_backward")
 def _attention_backward(out: Any, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> list[Work]:
     score, softmax, mix = _attention_passes(query, key, value)
     transposed = Move(2 * score.groups * score.rows * score.columns * score.itemsize, transpose=True)

@@ -51,6 +51,7 @@ class AttentionInputs(Node):
     scale: Expr
     is_causal: bool
     shape: TileShape
+    dropout: Expr | None = None  # each weight's factor: zero, or what makes up for the zeros
 
 
 class _Head:
@@ -135,6 +136,9 @@ class _Head:
             score = where(value_of(key).to(torch.int32) <= value_of(query).to(torch.int32), score, -math.inf)
         return score
 
+    def dropped(self, weight: Expr, query: Index, key: Index) -> Expr:
+        return weight if self.inputs.dropout is None else weight * self.at(self.inputs.dropout, query, key)
+
 
 class Attention(KernelWork):
     problem: AttentionInputs
@@ -199,7 +203,7 @@ class Attention(KernelWork):
         sums = k.variable(constant(0, head.dtype), lanes)
         for key, _ in k.vector_loop(round_up(visible, lanes), lanes):
             weight = k.let(function("exp_of_nonpositive", scores.buffer[start + key] - peak))
-            k.store(scores.buffer, start + key, weight)
+            k.store(scores.buffer, start + key, head.dropped(weight, query, key))
             k.assign(sums, sums + weight)
         # A row with every key masked gives zeros, as in eager.
         total = fold_lanes("add", sums, lanes)
@@ -248,8 +252,9 @@ class AttentionGradient(KernelWork):
                     place, query = row * weights.stride + key, first + row
                     score = head.score(weights.buffer[place], query, key) - head.at(self.logsumexp, query)
                     weight = k.let(function("exp_of_nonpositive", score))
-                    slope = k.let(weight * (slopes.buffer[place] - head.at(self.row_terms, query)) * inputs.scale)
-                    k.store(weights.buffer, place, weight)
+                    slope = head.dropped(slopes.buffer[place], query, key) - head.at(self.row_terms, query)
+                    kept, slope = k.let(head.dropped(weight, query, key)), k.let(weight * slope * inputs.scale)
+                    k.store(weights.buffer, place, kept)
                     k.store(slopes.buffer, place, slope)
             head.multiply(weights, upstream, value_sums, (visible, features, count), transpose=True, add=1)
             head.multiply(slopes, queries, key_sums, (visible, features, count), transpose=True, add=1)

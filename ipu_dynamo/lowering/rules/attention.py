@@ -11,9 +11,11 @@ from ipu_dynamo.lowering.kernels.statements import is_adjacent_along
 from ipu_dynamo.lowering.kernels.tiling import choose_tile
 from ipu_dynamo.lowering.lazy import Lazy, require_shape, stored
 from ipu_dynamo.lowering.loops.expressions import Expr, as_expr, compute_type, function, loads_in, sqrt, where
-from ipu_dynamo.lowering.loops.indices import Axis, Index, axes_for, positions, typical
+from ipu_dynamo.lowering.loops.indices import Axis, Index, axes_for, extents, positions, typical
 from ipu_dynamo.lowering.reduce import reduce, total
 from ipu_dynamo.lowering.registry import READS_MEMORY, lowers
+from ipu_dynamo.lowering.rules.random import seeded_uniform
+from ipu_dynamo.primitives import ops
 
 aten = torch.ops.aten
 
@@ -40,7 +42,7 @@ def _scale(query: Lazy, scale: Any) -> Expr:
 def _along_keys(mask: Lazy) -> Lazy:
     """The mask with its keys adjacent, which a table of relative positions seldom has."""
     axes, element = axes_for(mask.shape), mask.sample()
-    if is_adjacent_along([load.index for load in loads_in(element)], axes[-1]):
+    if not axes or is_adjacent_along([load.index for load in loads_in(element)], axes[-1]):
         return mask.keep_unless_cheap()
     return stored(mask.store_dense(range(mask.ndim)))
 
@@ -58,7 +60,7 @@ def _problem(query: Lazy, key: Lazy, value: Lazy, mask: Lazy | None, is_causal: 
     return AttentionInputs(axes, *elements, added, _scale(query, scale), is_causal, shape)  # type: ignore[arg-type]
 
 
-def _require_plain(query: Lazy, key: Lazy, value: Lazy, dropout: float) -> None:
+def _require_plain(query: Lazy, key: Lazy, value: Lazy, dropout: float = 0.0) -> None:
     if dropout or 0 in query.shape + key.shape or query.shape[3] != value.shape[3] or query.shape[0] != key.shape[0]:
         raise Unsupported
     for operand in (key, value):
@@ -78,7 +80,26 @@ def attention(
     _require_plain(query, key, value, dropout)
     if query.shape[2] == 1 and not is_causal:
         return _for_one_query(query, key, value, attn_mask, _scale(query, scale))
-    lowering, problem = current(), _problem(query, key, value, attn_mask, is_causal, scale)
+    return _attend(query, _problem(query, key, value, attn_mask, is_causal, scale))
+
+
+@lowers(ops.attention_with_dropout, kind=READS_MEMORY)
+def attention_with_dropout(
+    query: Lazy, key: Lazy, value: Lazy, mask: Lazy | None, seed: Lazy, dropout: float, is_causal: bool, scale: Any
+) -> tuple[Lazy, Lazy]:
+    _require_plain(query, key, value)
+    return _attend(query, _dropping(_problem(query, key, value, mask, is_causal, scale), seed, dropout))
+
+
+def _dropping(problem: AttentionInputs, seed: Lazy, probability: float) -> AttentionInputs:
+    require_shape(seed, ())
+    scores = problem.axes[:4]
+    draw = seeded_uniform(seed, extents(scores))[positions(scores)]
+    return problem.with_(dropout=where(draw >= probability, as_expr(1 / (1 - probability), problem.scale.dtype), 0))
+
+
+def _attend(query: Lazy, problem: AttentionInputs) -> tuple[Lazy, Lazy]:
+    lowering = current()
     b, h, q, _, f = positions(problem.axes)
     out = lowering.allocate(query.shape, query.dtype, _HEADS_INSIDE)
     logsumexp = lowering.allocate(query.shape[:3], compute_type(query.dtype), _HEADS_INSIDE[:3])
@@ -114,9 +135,34 @@ def attention_backward(
     scale: Any = None,
 ) -> list[Lazy]:
     _require_plain(query, key, value, dropout)
+    return _gradients(upstream, query, key, out, logsumexp, _problem(query, key, value, attn_mask, is_causal, scale))
+
+
+@lowers(ops.attention_with_dropout_backward, kind=READS_MEMORY)
+def attention_with_dropout_backward(
+    upstream: Lazy,
+    query: Lazy,
+    key: Lazy,
+    value: Lazy,
+    out: Lazy,
+    logsumexp: Lazy,
+    mask: Lazy | None,
+    seed: Lazy,
+    dropout: float,
+    is_causal: bool,
+    scale: Any,
+) -> list[Lazy]:
+    _require_plain(query, key, value)
+    problem = _dropping(_problem(query, key, value, mask, is_causal, scale), seed, dropout)
+    return _gradients(upstream, query, key, out, logsumexp, problem)
+
+
+def _gradients(
+    upstream: Lazy, query: Lazy, key: Lazy, out: Lazy, logsumexp: Lazy, problem: AttentionInputs
+) -> list[Lazy]:
     for operand, wanted in ((upstream, query.shape), (out, query.shape), (logsumexp, query.shape[:3])):
         require_shape(operand, wanted)
-    lowering, problem = current(), _problem(query, key, value, attn_mask, is_causal, scale)
+    lowering = current()
     b, h, q, k, f = positions(problem.axes)
     row_terms = total(upstream.keep() * out, [3]).keep()
     shape = (*query.shape[:2], *key.shape[2:])

@@ -1,0 +1,92 @@
+"""Attention with dropout as one op. On a CPU, torch would spell it out and keep three copies of the scores."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from ipu_dynamo.primitives import ops
+
+__all__ = ["REPLACEMENTS"]
+
+_ORIGINAL = F.scaled_dot_product_attention
+
+
+class _DroppingAttention(torch.autograd.Function):
+    """The backward pass draws the same mask again from the seed."""
+
+    @staticmethod
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
+        seed = torch.randint(2**62, ())
+        out, logsumexp = ops.attention_with_dropout(query, key, value, mask, seed, *settings)
+        context.save_for_backward(query, key, value, out, logsumexp, mask, seed)
+        context.settings = settings
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ops.attention_with_dropout_backward(upstream, *context.saved_tensors, *context.settings)
+        return *gradients, None, *(None for _ in context.settings)
+
+
+def _is_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, shares_heads: bool) -> bool:
+    """Whether the kernel covers it. Torch gets the other cases, and the mistakes."""
+    tensors = [query, key, value] if mask is None else [query, key, value, mask]
+    if any(torch.func.debug_unwrap(x) is not x for x in tensors) or not torch.backends.cuda.flash_sdp_enabled():
+        return False
+    if not (query.dim() == key.dim() == 4 and query.dtype == key.dtype == value.dtype and query.is_floating_point()):
+        return False
+    if mask is not None and (mask.requires_grad or mask.dtype not in (torch.bool, torch.float32, query.dtype)):
+        return False
+    if 0 in (*query.shape, *key.shape) or key.shape != value.shape or key.shape[::3] != query.shape[::3]:
+        return False
+    return query.shape[1] % key.shape[1] == 0 if shares_heads else query.shape[1] == key.shape[1]
+
+
+def _as_autocast_would(x: Tensor) -> Tensor:
+    is_cast = torch.is_autocast_enabled("cpu") and x.is_floating_point() and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype("cpu")) if is_cast else x
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if isinstance(dropout_p, float) and 0 < dropout_p < 1 and not (is_causal and attn_mask is not None):
+        q, k, v = map(_as_autocast_would, (query, key, value))
+        mask = None if attn_mask is None else _as_autocast_would(attn_mask)
+        if _is_plain(q, k, v, mask, enable_gqa):
+            if mask is not None and mask.dtype == torch.bool:
+                mask = torch.where(mask, 0.0, -torch.inf)
+            return _DroppingAttention.apply(q, k, v, mask, dropout_p, is_causal, scale)
+    return _ORIGINAL(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+
+class _Inside(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if function is F.multi_head_attention_forward:
+            with self:
+                return redispatch_function(function, types, args, kwargs or {})
+        return REPLACEMENTS.get(function, function)(*args, **(kwargs or {}))
+
+
+def multi_head_attention_forward(*args: Any, **kwargs: Any) -> Any:
+    """Torch's own, which tracers see as one call, with the attention inside it replaced."""
+    with _Inside():
+        return F.multi_head_attention_forward(*args, **kwargs)
+
+
+REPLACEMENTS: dict[Any, Any] = {
+    _ORIGINAL: scaled_dot_product_attention,
+    F.multi_head_attention_forward: multi_head_attention_forward,
+}
