@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from ipu_dynamo.passes.functionalize import Function, functionalize
 from ipu_dynamo.passes.layouts import state_orders
 from ipu_dynamo.passes.pipeline import duplicate, optimize
-from ipu_dynamo.passes.provenance import annotate, user_frame
+from ipu_dynamo.passes.provenance import annotate, user_frame, user_line, user_source
 from ipu_dynamo.passes.signature import extract_signature
 from ipu_dynamo.plan import Compute, Plan, walk
 from ipu_dynamo.program import Interface, Program
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ipu_dynamo.device.executable import Executable as Executable
     from ipu_dynamo.lowering.functions import Choices
 
-__all__ = ["annotate", "capture", "compile_graph", "compile_plan", "user_frame"]
+__all__ = ["annotate", "capture", "compile_graph", "compile_plan", "user_frame", "user_line", "user_source"]
 
 _STACK_DEPTH = 10_000  # a fused expression is built by one Python call inside another
 

@@ -254,3 +254,30 @@ def test_a_result_that_no_gradient_reaches_cannot_poison_the_others():
         return cond(x.sum() < 99, lambda: [y * w, steep()], lambda: [y, y])[:1]
 
     assert_matches_eager(function, x=weights(2), w=weights(2))
+
+
+@pytest.mark.parametrize("inner", [lambda body, *xs: repeat(2, body, xs), lambda body, *xs: branch_on(xs, body)])
+def test_nor_can_one_that_passes_through_a_nested_body(inner):
+    def function(x, w):
+        def steep():
+            return (w - w.detach()).sqrt()
+
+        def outer(y, unused):
+            closed_over = steep()
+            return inner(lambda y, unused: [y * w, unused + steep() + closed_over], y, unused * steep())
+
+        return repeat(2, outer, [x, steep()])[:1]
+
+    assert_matches_eager(function, x=weights(2), w=weights(2))
+
+
+def branch_on(values, body):
+    return cond(values[0].sum() < 99, lambda: body(*values), lambda: list(values))
+
+
+def test_a_gradient_that_is_written_by_hand_may_ignore_its_seed():
+    class Constant(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, gradient: torch.ones_like(gradient))
+
+    assert_matches_eager(lambda x, w: repeat(3, lambda y: y + Constant.apply(w), [x]), x=weights(2), w=weights(2))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from ipu_dynamo.control_flow import tracer
-from ipu_dynamo.control_flow.absent import without_absent
+from ipu_dynamo.control_flow.absent import kind_of, prune_branches, unless_absent
 from ipu_dynamo.control_flow.checks import predicate, require_alike, tensor_list
 from ipu_dynamo.control_flow.gradients import (
     Border,
@@ -58,8 +58,8 @@ def cond(pred: Tensor | bool, then: Callable[[], Any], otherwise: Callable[[], A
 
     def backward(gradients: Gradients) -> Gradients:
         given = nodes_of(own([or_zeros(gradients[position], results[position]) for position in live] + history))
-        absent = [i for i, position in enumerate(live) if gradients[position] is None]
-        return _emit_cond(choice, [without_absent(g, range(len(live)), absent) for g in graphs], given + operands)
+        pruned, kinds = prune_branches(graphs, [kind_of(gradients[position]) for position in live])
+        return unless_absent(_emit_cond(choice, pruned, given + operands), kinds)
 
     return list(WithGradient.apply(forward, backward, *sources))
 
@@ -76,8 +76,12 @@ class _Arm:
         """The arm with further outputs. Zeros stand in for those that only the other arm computes."""
         mine = set(self.region.nodes)
         with self.region.recording():
-            extra = [node if node in mine else tracer.node_of(or_zeros(None, node.meta["val"])) for node in saved]
+            extra = [node if node in mine else _zeros_like(node) for node in saved]
         return Cut(self.region.nodes, [], self.outputs + extra)
+
+
+def _zeros_like(node: fx.Node) -> fx.Node:
+    return tracer.node_of(torch.zeros(node.meta["val"].shape, dtype=node.meta["val"].dtype))
 
 
 def _emit_forward(choice: fx.Node, arms: Sequence[_Arm], saved: Sequence[fx.Node]) -> list[Tensor]:

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from ipu_dynamo.errors import CompileError
-from ipu_dynamo.passes.provenance import user_frame
+from ipu_dynamo.passes.provenance import user_line
 
 
 def refuse(problem: str) -> NoReturn:
-    frame = user_frame()
-    raise CompileError(problem if frame is None else "{}\n  {}:{}, in {}".format(problem, *frame))
+    raise CompileError(f"{problem}\n  {user_line()}")
 
 
 def tensor_list(result: Any, what: str) -> list[Tensor]:

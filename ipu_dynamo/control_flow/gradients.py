@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.graph import Node
 
+from ipu_dynamo.control_flow.absent import no_gradient
 from ipu_dynamo.control_flow.checks import refuse
 from ipu_dynamo.control_flow.regions import Region
 from ipu_dynamo.torch_internals import OpOverload
@@ -69,7 +70,7 @@ class Border:
             torch.autograd.grad(outputs, list(self._reached.values()), gradients, retain_graph=True, allow_unused=True)
             for hook in hooks:
                 hook.remove()
-        return [reduce(torch.add, parts[id(t)] or [torch.zeros(t.shape, dtype=t.dtype)]) for t in targets]
+        return [reduce(torch.add, parts[id(t)] or [no_gradient(t)]) for t in targets]
 
 
 def worth_recomputing(region: Region) -> list[fx.Node]:
@@ -100,4 +101,4 @@ class WithGradient(torch.autograd.Function):
 
 
 def or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:
-    return torch.zeros(like.shape, dtype=like.dtype) if gradient is None else gradient
+    return no_gradient(like) if gradient is None else gradient

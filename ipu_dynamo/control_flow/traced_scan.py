@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from ipu_dynamo.control_flow import tracer
-from ipu_dynamo.control_flow.absent import without_absent
+from ipu_dynamo.control_flow.absent import kind_of, prune_loop, unless_absent
 from ipu_dynamo.control_flow.gradients import (
     Border,
     Gradients,
@@ -107,14 +107,14 @@ class _BackwardScan:
         initial += [or_zeros(None, source) for source in self.sources]
         seeds = [or_zeros(gradients[i], outputs[i]).expand(scan.length, *outputs[i].shape) for i in self.live_ys]
         xs = [x.flip(0) for x in seeds + self.reread + self.history]
-        given = [gradients[i] for i in self.live_carried] + self.sources + [gradients[i] for i in self.live_ys]
-        absent = [position for position, gradient in enumerate(given) if gradient is None]
-        graph = without_absent(self.graph, range(len(given)), absent, len(self.live_carried))
-        results = iter(_emit_scan(graph, nodes_of(own(initial)), nodes_of(xs), self.operands))
-
+        given = [gradients[i] for i in self.live_carried] + [None] * len(self.sources)
+        given += [gradients[i] for i in self.live_ys]
+        graph, kinds = prune_loop(self.graph, list(map(kind_of, given)), carried=len(initial))
+        finals = _emit_scan(graph, nodes_of(own(initial)), nodes_of(xs), self.operands)
+        results = iter(unless_absent(finals[: len(initial)] + [x.flip(0) for x in finals[len(initial) :]], kinds))
         found = {i: next(results) for i in self.live_carried}
         totals = [next(results) for _ in self.sources]
-        found |= {i: next(results).flip(0) for i in self.live_xs}
+        found |= {i: next(results) for i in self.live_xs}
         return [found.get(i) for i in range(len(scan.carried) + len(scan.xs))] + totals
 
 

@@ -48,6 +48,11 @@ def user_frame() -> tuple[str, int, str] | None:
     return None if frame is None else (frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 
 
+def user_line() -> str:
+    """That frame as `model.py:41, in forward: code`, or nothing if there is none."""
+    return _describe(user_frame())
+
+
 def record_provenance(graph: fx.Graph) -> None:
     """Stamp every node that `graph` gains from now on. Torch's own stack traces make tracing five times slower."""
     create_node = graph.create_node
@@ -67,6 +72,10 @@ def user_source(node: fx.Node) -> str:
     if source is None:
         entries = _TRACEBACK_ENTRY.findall(node.meta.get("stack_trace") or "")
         source = next((entry for entry in reversed(entries) if not entry[0].startswith(_LIBRARY_FOLDERS)), None)
+    return _describe(source)
+
+
+def _describe(source: tuple | None) -> str:
     if source is None:
         return ""
     path, line, function = source
