@@ -77,6 +77,7 @@ from popart._tensor_info import CommGroup, InputSettings, InputShapeInfo, Tensor
 
 if TYPE_CHECKING:
     from popart._building.builder import Builder
+    from popart._graph_transformer import GraphTransformer
     from popart._sessions import InferenceSession, Session, TrainingSession
     from popart._supported import getSupportedOperations, getSupportedOperationsDefinition
 
@@ -110,6 +111,7 @@ __all__ = [
     "ExecutionPhaseIOSchedule",
     "ExecutionPhaseSchedule",
     "ExecutionPhaseSettings",
+    "GraphTransformer",
     "InferenceSession",
     "InitType",
     "InputSettings",
@@ -172,6 +174,7 @@ __all__ = [
 # PopTorch programs import this package for its enumerations alone, so what needs `onnx` loads on first use.
 _NEEDING_ONNX = {
     "Builder": "popart._building.builder",
+    "GraphTransformer": "popart._graph_transformer",
     "InferenceSession": "popart._sessions",
     "Session": "popart._sessions",
     "TrainingSession": "popart._sessions",

@@ -143,3 +143,34 @@ def test_printtensor_prints_values_and_gradients_even_if_unanchored(capfd):
     shown = builder.aiGraphcore.printtensor([builder.addInputTensor("FLOAT", [2], "x")], title="seen")
     run(ready(builder, [GRADIENT + "x"], builder.aiGraphcore.identityloss([shown])), {"x": np.float32([1, 2])})
     assert capfd.readouterr().err.splitlines() == ["seen: [1. 2.]", "seen_gradient: [0.5 0.5]"]
+
+
+def test_graphcores_lstm_has_its_gates_in_the_order_forget_input_candidate_output():
+    layer, x, state = torch.nn.LSTM(3, 5), floats(4, 2, 3), floats(2, 2, 5)
+    order = [1, 0, 2, 3]  # PyTorch's is input, forget, candidate, output.
+    weights = torch.cat([layer.weight_ih_l0, layer.weight_hh_l0], 1).view(4, 5, 8)[order].mT
+    biases = (layer.bias_ih_l0 + layer.bias_hh_l0).view(4, 5)[order]
+    builder = popart.Builder()
+    arrays = x, weights.detach().numpy(), biases.detach().numpy(), state
+    outputs = builder.aiGraphcore.lstm([builder.addInitializedInputTensor(array) for array in arrays])
+    anchors = run(ready(builder, outputs), {})
+    sequence, (_, cell) = layer(torch.from_numpy(x), tuple(torch.from_numpy(state)[:, None]))
+    assert_close(anchors[outputs[0]], sequence)
+    assert_close(anchors[outputs[1]], cell[0])
+
+
+def test_an_int64_anchor_that_does_not_fit_raises():
+    builder = popart.Builder()
+    x = builder.addInputTensor("INT64", [1], "x")
+    square = builder.aiOnnx.mul([x, x])
+    session = ready(builder, [square])
+    assert run(session, {"x": np.int32([-300])})[square] == 90_000
+    with pytest.raises(popart.popart_runtime_error, match="does not fit"):
+        run(session, {"x": np.int32([70_000])})
+
+
+def test_printtensor_follows_its_float_format(capfd):
+    builder = popart.Builder()
+    shown = builder.aiGraphcore.printtensor([builder.addInputTensor("FLOAT", [1], "x")], digits=2, floatFormat=2)
+    run(ready(builder, [shown]), {"x": np.float32([1500])})
+    assert capfd.readouterr().err == "x: [1.50e+03]\n"

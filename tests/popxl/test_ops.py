@@ -260,3 +260,11 @@ def test_every_type_passes_through_streams_variables_and_buffers(name):
     (result,) = run(program, data)
     assert result.dtype == data.dtype
     assert result.tolist() == [*data.tolist(), *data.tolist(), data[0].item()]
+
+
+def test_no_pooling_window_starts_in_the_padding():
+    def function(x):
+        settings = {"kernel_size": (2,), "stride": (2,), "padding": (0, 1), "ceil_mode": True}
+        return ops.max_pool(x, **settings), ops.average_pool(x, **settings), ops.average_pool(x, (2,), dilation=(2,))
+
+    assert_close(run(function, np.float32([[[1, 2, 3, 5]]])), [[[[2, 5]]], [[[1.5, 4]]], [[[2, 3.5]]]])
