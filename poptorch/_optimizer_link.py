@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ipu_dynamo.compiler import user_line
 from poptorch import _names as names
 from poptorch import optim
-from poptorch._errors import located, user_line
+from poptorch._errors import located
 from poptorch._logging import logger
 from poptorch._program import Program
 from poptorch._recipe import Cohort, Recipe, recipe_of, settings_of
 from poptorch._rules import check_supported, rule_of, values_of
-from poptorch._tensor_names import reported_values, state_keys
+from poptorch._tensor_names import loaded_values, reported_values, state_keys
 from poptorch._torch_internals import mark_stepped
 from poptorch._traced import Traced
 
@@ -35,6 +36,8 @@ class OptimizerLink:
         # The model's tensors, and the steps that each had taken when the recipe was made.
         self._weights: Mapping[str, Tensor] = {}
         self._steps: dict[str, float] = {}
+        # By weight, the values that a checkpoint's "ipu_param" puts in place of its group's, until `setOptimizer`.
+        self._overrides: dict[str, dict[str, float]] = {}
         self._uploaded: dict[str, tuple[float, ...]] = {}
         self._rates: list[float] = []
         self._warned_of_rates = False
@@ -57,7 +60,9 @@ class OptimizerLink:
             logger.warning(
                 f"None of the optimizer's parameters belong to this model, so nothing will train.\n  {user_line()}"
             )
-        return recipe_of(self.optimizer, traced, weights, self._steps, previous)
+        if isinstance(self.optimizer, optim.Optimizer) and self.optimizer._is_waiting:
+            self._overrides = _overrides_of(self.optimizer, weights)
+        return recipe_of(self.optimizer, traced, weights, self._steps, self._overrides, previous)
 
     def attach(self, program: Program, reload: Callable[[], None]) -> None:
         """Upload all values and state. `reload` is called when the user loads a checkpoint."""
@@ -81,6 +86,9 @@ class OptimizerLink:
     def switch(self, optimizer: Optimizer) -> bool:
         """Follow `optimizer` from now on. Returns whether the attached program, if any, can carry on as it is."""
         previous, program = self.optimizer, self._program
+        self._overrides = {}
+        if isinstance(optimizer, optim.Optimizer):
+            optimizer._loaded_groups = ()
         if optimizer is not previous:
             check_supported(optimizer)
             self.optimizer = optimizer
@@ -95,7 +103,7 @@ class OptimizerLink:
             self._watch()
             if self._checkpoint() or any(map(self._is_users, optimizer.state.values())):
                 return False
-        if recipe_of(optimizer, program.traced, self._weights, self._steps, program.recipe) != program.recipe:
+        if recipe_of(optimizer, program.traced, self._weights, self._steps, {}, program.recipe) != program.recipe:
             return False
         self._upload_values()
         return True
@@ -143,7 +151,8 @@ class OptimizerLink:
         return list(enumerate(self._program.recipe.cohorts))
 
     def _values(self, cohort: Cohort) -> dict[str, float]:
-        return values_of(self.optimizer, self.optimizer.param_groups[cohort.group], cohort.rule)
+        values = values_of(self.optimizer, self.optimizer.param_groups[cohort.group], cohort.rule)
+        return values | self._overrides.get(cohort.weights[0], {})
 
     def _upload_values(self) -> None:
         assert self._program is not None
@@ -156,6 +165,8 @@ class OptimizerLink:
                 self._program.executable.write(variable, torch.tensor(values, dtype=torch.float64))
         self._uploaded = wanted
         self._rates = self._host_rates()
+        for _, cohort in self._cohorts():
+            self._rates[cohort.group] = self._values(cohort)["lr"]
 
     def _host_rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
@@ -252,6 +263,18 @@ class OptimizerLink:
                 f"Ignoring unexpected optimizer attributes {sorted(new)}. "
                 "Options.relaxOptimizerAttributesChecks() silences this."
             )
+
+
+def _overrides_of(optimizer: optim.Optimizer, weights: Mapping[str, Tensor]) -> dict[str, dict[str, float]]:
+    """What the device had in place of the values of the checkpoint's groups, unless those have been changed since."""
+    name_of, overrides = {id(tensor): name for name, tensor in weights.items()}, {}
+    for group, loaded in zip(optimizer.param_groups, optimizer._loaded_groups):
+        rule = rule_of(optimizer, group)
+        before = values_of(optimizer, loaded, rule)
+        unchanged = dict(values_of(optimizer, group, rule).items() & before.items())
+        for name in filter(None, map(name_of.get, map(id, group["params"]))):
+            overrides[name] = dict(sorted(loaded_values(optimizer._ipu_param or {}, name, unchanged).items()))
+    return overrides
 
 
 def _family(optimizer: Optimizer) -> type:

@@ -25,7 +25,7 @@ _SLOT_TYPES = {
 
 @dataclass(frozen=True)
 class Cohort:
-    """Weights of one parameter group that have taken the same number of steps."""
+    """Weights of one parameter group that have taken the same number of steps, and have the same hyperparameters."""
 
     group: int
     rule: training.Rule
@@ -63,9 +63,13 @@ def recipe_of(
     traced: Traced,
     host: Mapping[str, Tensor],
     steps: Mapping[str, float],
+    overrides: Mapping[str, Mapping[str, float]],
     previous: Recipe | None,
 ) -> Recipe:
-    """`steps` says how many steps each weight has taken. Terms that `previous` has are kept, to spare a compile."""
+    """`steps` says how many steps each weight has taken, and `overrides` where it departs from its group's values.
+
+    Terms that `previous` has are kept, to spare a compile.
+    """
     differentiated = set(traced.compute.writes)
     name_of = {id(tensor): name for name, tensor in host.items() if names.gradient(name) in differentiated}
     rules = {cohort.group: cohort.rule for cohort in previous.cohorts} if previous else {}
@@ -76,13 +80,12 @@ def recipe_of(
         half_slots.add("momentum_buffer")
     cohorts = []
     for number, group in enumerate(optimizer.param_groups):
-        by_steps: dict[float, list[str]] = {}
+        alike: dict[tuple, list[str]] = {}
         for name in filter(None, map(name_of.get, map(id, group["params"]))):
-            by_steps.setdefault(steps.get(name, 0.0), []).append(name)
-        rule, maximize = rule_of(optimizer, group, rules.get(number)), bool(group.get("maximize"))
-        cohorts += [
-            Cohort(number, rule, maximize, tuple(members), frozenset(half_slots)) for members in by_steps.values()
-        ]
+            alike.setdefault((steps.get(name, 0.0), *overrides.get(name, {}).items()), []).append(name)
+        for members in alike.values():
+            rule = rule_of(optimizer, {**group, **overrides.get(members[0], {})}, rules.get(number))
+            cohorts.append(Cohort(number, rule, bool(group.get("maximize")), tuple(members), frozenset(half_slots)))
     loss_scaling, max_grad_norm = settings_of(optimizer)
     variable = getattr(optimizer, "variable_attrs", None)
     scales_loss = loss_scaling != 1 or bool(variable and not variable.isConstant("loss_scaling"))

@@ -71,6 +71,12 @@ def reported_values(rule: training.Rule, values: Mapping[str, Any], loss_scaling
     return reported
 
 
+def loaded_values(ipu_param: Mapping[str, Tensor], name: str, values: Mapping[str, float]) -> dict[str, float]:
+    """Those of a weight's hyperparameters for which "ipu_param" has other `values`."""
+    found = {key: ipu_param.get(f"{_HYPERPARAMETERS.get(key, key)}___specific___{name}") for key in values}
+    return {key: float(value) for key, value in found.items() if value is not None and value != values[key]}
+
+
 def _derive(values: Mapping[str, Tensor], rule: training.Rule, key: str) -> Mapping[str, Tensor]:
     return {
         "value": reported_values(rule, dict(zip(rule.hyperparameters, values["values"])), values["settings"][0])[key]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +59,8 @@ class Optimizer(torch.optim.Optimizer):
     _group_extras: Mapping[str, float] = {}
 
     loss_scaling: float
+    # The groups' values in the checkpoint that is waiting, until `setOptimizer` sends the present ones.
+    _loaded_groups: Sequence[Group] = ()
 
     def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
         names = [*self._positional, *self._extras, *self._group_extras]
@@ -96,7 +98,7 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a dict from one of these classes or from a `torch.optim` object, before or after compiling."""
         self._ipu_state, self._ipu_param = state_dict.get("ipu_state"), state_dict.get("ipu_param")
-        self._is_waiting = True
+        self._is_waiting, self._loaded_groups = True, [dict(group) for group in state_dict["param_groups"]]
         if self._ipu_param and "lossScaling_FLOAT" in self._ipu_param:
             self.loss_scaling = float(self._ipu_param["lossScaling_FLOAT"])
         super().load_state_dict(state_dict)

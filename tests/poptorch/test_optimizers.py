@@ -256,3 +256,27 @@ def test_automatic_loss_scaling_skips_steps_until_the_gradient_fits():
     executor(torch.full((4,), 100.0, dtype=torch.float16))
     assert executor.getAnchoredTensor("scale").tolist() == [2048, 1024, 512, 512]
     assert weight.item() == -200
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_checkpoints_ipu_param_holds_until_the_next_set_optimizer(compiled):
+    def trainer():
+        model = Lambda(lambda self: poptorch.identity_loss(self.a + self.b, "sum"))
+        model.a, model.b = (torch.nn.Parameter(torch.ones(1)) for _ in range(2))
+        optimizer = poptorch.optim.SGD(model.parameters(), lr=0.1)
+        return model, optimizer, poptorch.trainingModel(model, optimizer=optimizer)
+
+    model, optimizer, executor = trainer()
+    executor.compile()
+    checkpoint = optimizer.state_dict()
+    checkpoint["ipu_param"]["learningRate___specific___a"] = torch.tensor(0.25)
+    checkpoint["ipu_param"]["weightDecay___specific___b"] = torch.tensor(4.0)
+    if not compiled:
+        model, optimizer, executor = trainer()
+    optimizer.load_state_dict(checkpoint)
+    executor()
+    assert [model.a.item(), model.b.item()] == pytest.approx([0.75, 0.5])
+    assert optimizer.state_dict()["ipu_param"]["learningRate___specific___a"] == 0.25
+    executor.setOptimizer(optimizer)
+    executor()
+    assert [model.a.item(), model.b.item()] == pytest.approx([0.65, 0.4])
