@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from ipu_dynamo.compiler import user_line
 from poptorch._arguments import Call, Signature, plain_keywords
-from poptorch._errors import Error, user_line
+from poptorch._errors import Error
 from poptorch._logging import warn_once
 from poptorch._torch_internals import lookalike_test
 from poptorch._traced import Spec, Traced

@@ -4,6 +4,8 @@ from poptorch import _names as names
 from poptorch._errors import located
 from poptorch._strategies import is_pipelined
 from poptorch._traced import Traced
+from poptorch._trees import Selected, leaves_of
+from poptorch.enums import OutputMode
 from poptorch.options import Options
 
 MAX_IPUS = 64
@@ -16,6 +18,10 @@ def check_configuration(traced: Traced, options: Options) -> None:
         _check_pipeline(traced)
     if traced.batching.replicas > 1 and options.broadcast_buffers:
         _check_no_buffer_is_written(traced)
+    if options.output_mode == OutputMode.Sum and Selected() in leaves_of(traced.results):
+        raise located(
+            "OutputMode.Sum cannot add up results whose number of rows depends on data.", "Reduce them in forward."
+        )
     unknown = [name for name in options.updatable_named_buffers if name not in traced.weights]
     if unknown:
         raise located(f"The model has no buffers {unknown}.", "Give updatableNamedBuffers names from named_buffers().")

@@ -155,6 +155,8 @@ def _encode_tree(tree: trees.Tree, blobs: Blobs) -> dict[str, Any]:
             }
         case trees.Parsed(original, count):
             return {"kind": "parsed", "value": _encode_object(original, blobs), "tensors": count}
+        case trees.Selected():
+            return {"kind": "selection"}
     assert isinstance(tree, trees.Leaf), tree
     return {"kind": "tensor"}
 
@@ -169,6 +171,8 @@ def _decode_tree(data: Any, archive: Archive) -> Any:
     match data:
         case {"kind": "tensor"}:
             return trees.Leaf()
+        case {"kind": "selection"}:
+            return trees.Selected()
         case {"kind": "constant", "value": constant}:
             return trees.Constant(value(constant))
         case {"kind": "list" | "tuple" as kind, "items": list(items)}:
@@ -193,16 +197,8 @@ def _decode_tree(data: Any, archive: Archive) -> Any:
 
 def _count(tree: trees.Tree) -> int:
     """How many tensors it holds."""
-    match tree:
-        case trees.Items(_, items):
-            return sum(map(_count, items))
-        case trees.Fields(fields):
-            return sum(map(_count, fields.values()))
-        case trees.Instance(_, items, attributes):
-            return _count(items) + _count(attributes)
-        case trees.Parsed(_, count):
-            return count
-    return int(isinstance(tree, trees.Leaf))
+    counts: dict[type, int] = {trees.Leaf: 1, trees.Selected: 2, trees.Constant: 0}
+    return sum(leaf.count if isinstance(leaf, trees.Parsed) else counts[type(leaf)] for leaf in trees.leaves_of(tree))
 
 
 class _Pickler(pickle.Pickler):

@@ -1,10 +1,9 @@
 """PopTorch's exceptions."""
 
-import linecache
 from functools import cache
 from typing import Any
 
-from ipu_dynamo.compiler import user_frame
+from ipu_dynamo.compiler import user_line
 
 
 class Error(Exception):
@@ -32,15 +31,6 @@ class UnrecoverableError(Error):
 
 class ConfigFileError(Exception):
     """A line of an options file cannot be understood."""
-
-
-def user_line() -> str:
-    """The user's innermost line, as `model.py:41, in forward: code`."""
-    frame = user_frame()
-    if frame is None:
-        return ""
-    path, line, function = frame
-    return f"{path}:{line}, in {function}: {linecache.getline(path, line).strip()}"
 
 
 def located(what: str, way_out: str, line: str | None = None) -> Error:

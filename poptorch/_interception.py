@@ -4,19 +4,23 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ipu_dynamo.compiler import user_source
+from ipu_dynamo.control_flow.tracer import last_node, nodes_after
 from ipu_dynamo.errors import CompileError
 from ipu_dynamo.shared_ops.normalization import strided_group_norm
 from ipu_dynamo.torch_internals import outside_capture, pytree
+from poptorch import _selection_rules as selection_rules
 from poptorch._dtypes import CONVOLUTIONS, reconcile
 from poptorch._errors import Error, located
 from poptorch._float_checks import checked_call, checks_floats
 from poptorch._graphs import evaluate, is_constant
 from poptorch._losses import LOSS_FUNCTIONS, mark_loss
 from poptorch._replacements import REPLACEMENTS
+from poptorch._selections import count_of
 from poptorch._torch_internals import DATA_DEPENDENT, is_traced, node_of, tracer
 from poptorch._trace import Trace, current_trace
 
@@ -33,6 +37,9 @@ class Interception(TorchFunctionMode):
             self._replacements = REPLACEMENTS | {functional.group_norm: strided_group_norm}
         # By the id of each host parameter and buffer, for references that bypass the module.
         self._stand_ins = stand_ins
+        # The nodes that hold selections, and those that the rules for selections made.
+        self._padded: set[fx.Node | None] = set()
+        self._aware_of_padding: set[fx.Node] = set()
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if current_trace() is not self._trace:
@@ -51,6 +58,9 @@ class Interception(TorchFunctionMode):
             if not _writes_in_place(function):
                 args, kwargs = _map_leaves(_on_device, (args, kwargs))
 
+        call = selection_rules.Call(function, args, kwargs, tensors, self._call_reconciled)
+        if selection_rules.involves_a_selection(call):
+            return self._on_selections(call)
         graph_size = len(self._graph.nodes)
         args, kwargs = reconcile(function, args, kwargs)
         try:
@@ -65,6 +75,25 @@ class Interception(TorchFunctionMode):
             self._trace.record_op()
         self._trace.convolutions += function in CONVOLUTIONS
         return mark_loss(result) if function in LOSS_FUNCTIONS else result
+
+    def _on_selections(self, call: selection_rules.Call) -> Any:
+        last = last_node()
+        result = selection_rules.apply_rule(call)
+        result = mark_loss(result) if call.function in LOSS_FUNCTIONS else result
+        if nodes := nodes_after(last):
+            self._trace.record_op()
+            self._aware_of_padding.update(nodes)
+        self._padded.update(node_of(tensor) for tensor in _tensors_in(result) if count_of(tensor) is not None)
+        return result
+
+    def check_selections(self) -> None:
+        """Refuse what took padding for data without being seen here, as the core of an autograd function can."""
+        for node in filter(None, self._padded):
+            for user in node.users.keys() - self._aware_of_padding:
+                selection_rules.refuse("An operation", user_source(user))
+
+    def _call_reconciled(self, function: Callable, args: tuple, kwargs: dict) -> Any:
+        return self._call(function, *reconcile(function, args, kwargs))
 
     def _call(self, function: Callable, args: tuple, kwargs: dict) -> Any:
         replacement = self._replacements.get(function, function)
@@ -130,7 +159,7 @@ def _recover(error: Exception, function: Callable, args: tuple, kwargs: dict) ->
     raise located(
         f"{name} needs a tensor's values, for a Python value or for the shape of its result. "
         "They are not known while the model is compiled, and a device program has fixed shapes.",
-        "Use torch.where or poptorch.cond in place of `if` and of x[mask], poptorch.dynamic_slice for a moving window, "
+        "Use torch.where or poptorch.cond in place of `if`, poptorch.dynamic_slice for a moving window, "
         "and give one_hot its num_classes and bincount its minlength.",
     ) from None
 

@@ -8,6 +8,7 @@ from torch.nn import functional
 from poptorch._errors import located
 from poptorch._graphs import ancestors, copies_of, is_copy
 from poptorch._logging import logger
+from poptorch._selections import as_selection, count_of, padded_with
 from poptorch._torch_internals import tracer
 from poptorch._trace import Mark, current_trace
 
@@ -38,7 +39,7 @@ def mark_loss(loss: Tensor) -> Tensor:
     if trace is None or not trace.training:
         return loss
     trace.losses.append(Mark.of(loss))
-    return trace.losses[-1].value.clone()
+    return as_selection(trace.losses[-1].value.clone(), count_of(loss))
 
 
 def final_loss(marks: Sequence[Mark]) -> Tensor:
@@ -65,4 +66,4 @@ def final_loss(marks: Sequence[Mark]) -> Tensor:
             f"Arithmetic after the last loss is not differentiated: training follows the value from\n  {final.line}\n"
             "To train on the later value, pass it to poptorch.identity_loss."
         )
-    return final.value
+    return padded_with(final.value, 0)

@@ -11,9 +11,10 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ipu_dynamo.compiler import annotate
+from ipu_dynamo.compiler import annotate, user_line
 from ipu_dynamo.torch_internals import outside_capture
-from poptorch._errors import located, user_line
+from poptorch._errors import located
+from poptorch._selections import as_selection, count_of
 from poptorch._strategies import Place
 from poptorch._torch_internals import next_autograd_number, node_of
 from poptorch.options import Options
@@ -31,7 +32,8 @@ class Mark:
 
     @staticmethod
     def of(tensor: Tensor) -> Mark:
-        value = tensor.clone()  # Later in-place arithmetic on `tensor` must not reach the marked value.
+        # Later in-place arithmetic on `tensor` must not reach the marked value.
+        value = as_selection(tensor.clone(), count_of(tensor))
         node = node_of(value)
         assert node is not None
         return Mark(value, node, user_line())

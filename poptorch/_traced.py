@@ -104,9 +104,10 @@ def trace_model(
                 internals.unvalidated_distributions(),
                 internals.redirected_checkpoints(trace.begin_segment),
                 internals.saving_values() if training else nullcontext(),
-                Interception(trace, stand_ins),
+                Interception(trace, stand_ins) as interception,
             ):
                 tree, outputs = flatten(model(*spelt.args, **spelt.kwargs))
+            interception.check_selections()
             results.append(tree)
             tensors = [stand_ins.get(id(tensor), tensor) for _, tensor in outputs]
             check_overlap(trace, tensors)

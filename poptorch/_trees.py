@@ -12,7 +12,10 @@ from enum import Enum
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+
+from poptorch._selections import count_of
 
 
 class ICustomArgParser(ABC):
@@ -62,6 +65,18 @@ class Leaf(Tree):
         if not isinstance(value, Tensor):
             raise Mismatch(f"{path} was a tensor and is now {value!r:.80}")
         found.append(value)
+
+
+@dataclass
+class Selected(Tree):
+    """A result whose number of rows depends on data. It arrives padded, with a count for each micro-batch."""
+
+    def build(self, tensors: Iterator[Tensor]) -> Tensor:
+        rows, counts = next(tensors), next(tensors).flatten().tolist()
+        return torch.cat([chunk[:count] for chunk, count in zip(rows.chunk(len(counts)), counts)])
+
+    def collect(self, value: Any, path: str, found: list[Tensor]) -> None:
+        raise Mismatch(f"{path} is a result, and no argument has its form")
 
 
 @dataclass
@@ -180,8 +195,9 @@ def flatten(value: Any, path: str = "") -> tuple[Tree, list[tuple[str, Tensor]]]
 
     def visit(value: Any, path: str, parents: tuple[int, ...]) -> Tree:
         if isinstance(value, Tensor):
-            found.append((path, value))
-            return Leaf()
+            count = count_of(value)
+            found.extend((path, tensor) for tensor in (value, count) if tensor is not None)
+            return Leaf() if count is None else Selected()
         if id(value) in parents:
             return Constant(value)
         parents, before = (*parents, id(value)), len(found)
@@ -209,6 +225,21 @@ def flatten(value: Any, path: str = "") -> tuple[Tree, list[tuple[str, Tensor]]]
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [tensor for _, tensor in flatten(value)[1]]
+
+
+def leaves_of(tree: Tree) -> Iterator[Tree]:
+    match tree:
+        case Items(_, items):
+            parts = items
+        case Fields(fields):
+            parts = list(fields.values())
+        case Instance(_, entries, attributes):
+            parts = [entries, attributes]
+        case _:
+            yield tree
+            return
+    for part in parts:
+        yield from leaves_of(part)
 
 
 def _is_record(value: Any) -> bool:

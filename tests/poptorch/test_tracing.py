@@ -91,7 +91,7 @@ def test_int32_results_work_as_labels_and_indices():
     assert_close(poptorch.inferenceModel(forward)(x, labels.int()), forward(x, labels), check_dtype=False)
 
 
-@pytest.mark.parametrize("forward", [lambda x: x if x.sum() > 0 else -x, lambda x: x[x > 0], lambda x: x.tolist()])
+@pytest.mark.parametrize("forward", [lambda x: x if x.sum() > 0 else -x, lambda x: x.unique(), lambda x: x.tolist()])
 def test_code_that_needs_values_gets_its_line_and_a_way_out(forward):
     with pytest.raises(poptorch.Error, match=r"(?s)test_tracing.py.*torch.where"):
         poptorch.inferenceModel(forward)(torch.ones(3))
