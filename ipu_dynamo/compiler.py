@@ -18,14 +18,13 @@ from ipu_dynamo.passes.functionalize import Function, functionalize
 from ipu_dynamo.passes.layouts import state_orders
 from ipu_dynamo.passes.pipeline import duplicate, optimize
 from ipu_dynamo.passes.provenance import annotate, user_frame, user_line, user_source
-from ipu_dynamo.passes.signature import extract_signature
 from ipu_dynamo.plan import Compute, Plan, walk
-from ipu_dynamo.program import Interface, Program
 from ipu_dynamo.torch_internals import OpOverload, outside_capture
 
 if TYPE_CHECKING:
     from ipu_dynamo.device.executable import Executable as Executable
     from ipu_dynamo.lowering.functions import Choices
+    from ipu_dynamo.program import Interface, Program
 
 __all__ = ["annotate", "capture", "compile_graph", "compile_plan", "user_frame", "user_line", "user_source"]
 
@@ -65,6 +64,7 @@ def compile_plan(plan: Plan) -> Executable:
 def compile_graph(module: fx.GraphModule, choices: Choices) -> tuple[Program, Interface]:
     """Compile an ATen graph whose only mutations are `copy_`s to its inputs, as AOT autograd gives them."""
     from ipu_dynamo.lowering.functions import lower_function
+    from ipu_dynamo.passes.signature import extract_signature
 
     with _compiling():
         module = _stamped_copy(module, 0)

@@ -10,13 +10,20 @@ from torch._decomp import _core_aten_decompositions_post_autograd as core_aten_d
 from torch._decomp import decomposition_table
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.fx.experimental import proxy_tensor
 from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes as outside_capture
 
 __all__ = [
+    "DATA_DEPENDENT",
     "FakeTensor",
     "FakeTensorMode",
     "FunctionalTensor",
@@ -33,6 +40,7 @@ __all__ = [
     "empty_strided",
     "forward_metadata",
     "latest_value",
+    "node_of",
     "outside_capture",
     "profiler_is_on",
     "python_text",
@@ -42,9 +50,12 @@ __all__ = [
     "reporting_compilation",
     "schema",
     "size_hint",
+    "tracer",
 ]
 
 
+# What tracing raises for an op that needs the values of a tensor.
+DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
 empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 assert_size_stride = torch._C._dynamo.guards.assert_size_stride
 profiler_is_on = torch._C._autograd._profiler_enabled
@@ -95,6 +106,17 @@ def latest_value(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     torch._sync(tensor)
     return tensor.from_functional()
+
+
+def tracer() -> Any:
+    """The tracer of the running capture."""
+    return proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+
+
+def node_of(tensor: torch.Tensor) -> torch.fx.Node | None:
+    """The node that holds a tensor's present value, if the running capture has one."""
+    slot = proxy_tensor.get_proxy_slot(latest_value(tensor), tracer(), None)
+    return None if slot is None else slot.proxy.node
 
 
 @contextmanager

@@ -1,5 +1,8 @@
 """PopTorch's API, on today's PyTorch and an emulated IPU."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from poptorch import _impl, _utils, enums, optim, poptorch_core, profiling  # noqa: F401 (programs reach for the private two)
 from poptorch._blocks import BeginBlock, Block, BlockFunction, _Function, module_repr, removeBlocks
 from poptorch._ctc import ctc_beam_search_decoder
@@ -12,7 +15,6 @@ from poptorch._host_calls import CPU, ipu_print_tensor
 from poptorch._logging import setLogLevel
 from poptorch._losses import identity_loss
 from poptorch._overlap import set_overlap_for_input, set_overlap_for_output
-from poptorch._poplar_executor import PoplarExecutor
 from poptorch._prefetch import AsynchronousDataAccessor
 from poptorch._strategies import (
     ParallelPhasedExecution,
@@ -24,7 +26,6 @@ from poptorch._strategies import (
 )
 from poptorch._trace import isRunningOnIpu
 from poptorch._trees import ICustomArgParser, registerCustomArgParser
-from poptorch._wrapping import inferenceModel, load, trainingModel
 from poptorch.enums import (
     AutoStage,
     CommGroupType,
@@ -56,6 +57,10 @@ from poptorch.ops import (
     set_available_memory,
 )
 from poptorch.options import Options, TensorLocationSettings
+
+if TYPE_CHECKING:
+    from poptorch._poplar_executor import PoplarExecutor
+    from poptorch._wrapping import inferenceModel, load, trainingModel
 
 # The release of PopTorch whose behaviour this follows. Libraries compare it with the one that they need.
 __version__ = "3.4.0"
@@ -136,3 +141,16 @@ __all__ = [
 for _public in (*map(globals().get, __all__), _Function):
     if isinstance(_public, type) and _public.__module__.startswith("poptorch._"):
         _public.__module__ = __name__
+
+
+def __getattr__(name: str) -> Any:
+    """Executors bring in the tracer and the estimator, which would double the time that importing takes."""
+    if name == "_poplar_executor":  # optimum-graphcore reaches it as an attribute.
+        return import_module("poptorch._poplar_executor")
+    if name not in __all__:
+        raise AttributeError(f"module 'poptorch' has no attribute {name!r}")
+    return getattr(import_module("poptorch._wrapping"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -2,13 +2,13 @@
 
 from poptorch import _names as names
 from poptorch._errors import located
+from poptorch._hardware import MAX_IPUS
 from poptorch._strategies import is_pipelined
 from poptorch._traced import Traced
 from poptorch._trees import Selected, leaves_of
 from poptorch.enums import OutputMode
 from poptorch.options import Options
 
-MAX_IPUS = 64
 _NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 

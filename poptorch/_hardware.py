@@ -2,7 +2,7 @@
 
 import os
 
-from poptorch._checks import MAX_IPUS
+MAX_IPUS = 64
 
 
 def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:

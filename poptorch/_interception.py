@@ -12,7 +12,7 @@ from ipu_dynamo.compiler import user_source
 from ipu_dynamo.control_flow.tracer import last_node, nodes_after
 from ipu_dynamo.errors import CompileError
 from ipu_dynamo.shared_ops.normalization import strided_group_norm
-from ipu_dynamo.torch_internals import outside_capture, pytree
+from ipu_dynamo.torch_internals import DATA_DEPENDENT, node_of, outside_capture, pytree, tracer
 from poptorch import _selection_rules as selection_rules
 from poptorch._dtypes import CONVOLUTIONS, reconcile
 from poptorch._errors import Error, located
@@ -21,7 +21,7 @@ from poptorch._graphs import evaluate, is_constant
 from poptorch._losses import LOSS_FUNCTIONS, mark_loss
 from poptorch._replacements import REPLACEMENTS
 from poptorch._selections import count_of
-from poptorch._torch_internals import DATA_DEPENDENT, is_traced, node_of, tracer
+from poptorch._torch_internals import is_traced
 from poptorch._trace import Trace, current_trace
 
 _VALUE_READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)

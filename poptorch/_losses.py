@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn import functional
 
+from ipu_dynamo.torch_internals import tracer
 from poptorch._errors import located
 from poptorch._graphs import ancestors, copies_of, is_copy
 from poptorch._logging import logger
 from poptorch._selections import as_selection, count_of, padded_with
-from poptorch._torch_internals import tracer
 from poptorch._trace import Mark, current_trace
 
 _NAMED_OTHERWISE = (

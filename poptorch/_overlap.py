@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ipu_dynamo.torch_internals import node_of
 from poptorch._errors import located
 from poptorch._strategies import is_pipelined
-from poptorch._torch_internals import node_of
 from poptorch._trace import Mark, Trace, current_trace
 from poptorch._trees import flatten
 from poptorch.enums import OverlapMode

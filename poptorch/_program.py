@@ -9,6 +9,7 @@ from torch import Tensor
 from ipu_dynamo.compiler import compile_plan
 from ipu_dynamo.errors import DeviceError
 from ipu_dynamo.hardware import check_fit
+from ipu_dynamo.torch_internals import empty_strided
 from poptorch import _names as names
 from poptorch._arguments import Call, Signature
 from poptorch._binding import ArgumentsChanged, Binding
@@ -16,7 +17,6 @@ from poptorch._errors import as_poptorch_error, located
 from poptorch._estimates import estimate_options
 from poptorch._recipe import Recipe
 from poptorch._schedule import build_schedule
-from poptorch._torch_internals import allocate
 from poptorch._traced import Spec, Traced
 from poptorch._trees import Leaf
 from poptorch.options import Options
@@ -70,7 +70,7 @@ class Program:
         for tensor in inputs:
             addresses.append(tensor.data_ptr())
         for layout in self._layouts:
-            result = allocate(*layout)
+            result = empty_strided(*layout)
             result.__dict__ = _RESULT_ATTRIBUTES.copy()
             results.append(result)
             addresses.append(result.data_ptr())

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from ipu_dynamo.primitives import check
 from ipu_dynamo.shared_ops.elements import value_range
+from ipu_dynamo.torch_internals import node_of
 from poptorch._errors import located
 from poptorch._graphs import is_constant
 from poptorch._losses import LOSS_FUNCTIONS
 from poptorch._selections import as_selection, assign, count_of, nonzero, padded_with, select
-from poptorch._torch_internals import is_traced, node_of
+from poptorch._torch_internals import is_traced
 
 
 @dataclass(frozen=True)

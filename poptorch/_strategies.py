@@ -72,7 +72,7 @@ class Strategy:
             "Name every block of the model in one of the strategy's stages.",
         )
 
-    def place(self, name: str, ipu_id: int | None, earlier: dict[str, Place]) -> Place:
+    def _place(self, name: str, ipu_id: int | None, earlier: dict[str, Place]) -> Place:
         """Where a block runs, given the blocks that ran before it."""
         raise NotImplementedError
 
@@ -86,7 +86,7 @@ class _StagedExecution(Strategy):
         self.stages = [stage if isinstance(stage, Stage) else Stage(str(stage)) for stage in stages]
         _refuse_repeats(self.stages)
 
-    def place(self, name: str, ipu_id: int | None, earlier: dict[str, Place]) -> Place:
+    def _place(self, name: str, ipu_id: int | None, earlier: dict[str, Place]) -> Place:
         if self.auto_stage is None:
             stage = self.stage(name)
             number = self.stages.index(stage)
@@ -128,7 +128,7 @@ class _PhasedExecution(Strategy):
         self.separate_backward_phase = use
         return self
 
-    def place(self, name: str, ipu_id: int | None, earlier: dict[str, Place]) -> Place:
+    def _place(self, name: str, ipu_id: int | None, earlier: dict[str, Place]) -> Place:
         stage = self.stage(name)
         phase = next(number for number, phase in enumerate(self.phases) if stage in phase.stages)
         return Place(_first_given(stage._ipu, ipu_id, 0), self.stages.index(stage), phase)

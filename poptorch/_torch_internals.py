@@ -7,18 +7,10 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.fx.experimental import proxy_tensor
 
 from ipu_dynamo.torch_internals import FakeTensor, FunctionalTensor, latest_value
-
-DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
-
-
-# Takes a shape, strides and a dtype. It skips the dispatcher, which halves the cost of a small allocation.
-allocate: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def lookalike_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -33,16 +25,6 @@ def is_traced(value: Any) -> bool:
     if not isinstance(value, Tensor):
         return False
     return isinstance(value, FunctionalTensor | FakeTensor) or torch._is_functional_tensor(value)
-
-
-def tracer() -> Any:
-    return proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
-
-
-def node_of(tensor: Tensor) -> fx.Node | None:
-    """The node that holds a traced tensor's present value."""
-    slot = proxy_tensor.get_proxy_slot(latest_value(tensor), tracer(), None)
-    return None if slot is None else slot.proxy.node
 
 
 def snapshot(tensor: Tensor) -> Tensor:

@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor, fx
 
 from ipu_dynamo.compiler import annotate, user_line
-from ipu_dynamo.torch_internals import outside_capture
+from ipu_dynamo.torch_internals import node_of, outside_capture
 from poptorch._errors import located
 from poptorch._selections import as_selection, count_of
 from poptorch._strategies import Place
-from poptorch._torch_internals import next_autograd_number, node_of
+from poptorch._torch_internals import next_autograd_number
 from poptorch.options import Options
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -86,7 +86,7 @@ class Trace:
     def begin_block(self, user_id: Any, ipu_id: int | None) -> None:
         if user_id is None:
             user_id, self.next_block_id = self.next_block_id, self.next_block_id + 1
-        place = self.options.execution_strategy.place(str(user_id), ipu_id, self.places)
+        place = self.options.execution_strategy._place(str(user_id), ipu_id, self.places)
         self.places[str(user_id)] = place
         self.between_blocks = False
         if place.ipu != self.notes["ipu"] and int(self.options._Popart.options.get("autoRecomputation", 0)):

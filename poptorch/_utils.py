@@ -6,6 +6,8 @@ from torch import Tensor
 
 from poptorch._batches import concatenate
 
+__all__ = ["combine_batch_tensors_gen"]
+
 
 def combine_batch_tensors_gen(tensors: Sequence[Sequence[Tensor]]) -> Iterator[Tensor]:
     """Given each batch's tensors, the concatenation of their first tensors, then of their second, and so on."""

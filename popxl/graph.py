@@ -15,6 +15,8 @@ from popxl.context import enter_graph, get_current_graph, leave_graph
 if TYPE_CHECKING:
     from popxl.ir import Ir
 
+__all__ = ["Graph"]
+
 
 class Names:
     """Hands out names that differ from all earlier ones."""

@@ -14,6 +14,8 @@ from popxl.remote_buffer import RemoteBuffer
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 
+__all__ = ["Ir"]
+
 
 class Ir:
     def __init__(self, replication: int = 1) -> None:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+__all__ = ["Module"]
+
 
 class Module:
     """Subclasses write `build`. Pass an instance to `Ir.create_graph`, or call it to build in line."""

@@ -10,6 +10,8 @@ from ipu_dynamo.shared_ops.collectives import group_numbers, members_of
 if TYPE_CHECKING:
     from popxl.ir import Ir
 
+__all__ = ["ReplicaGrouping"]
+
 
 @dataclass(frozen=True)
 class ReplicaGrouping:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from ipu_dynamo.compiler import compile_plan
-from ipu_dynamo.hardware import Estimate, check_fit, estimate_plan
 from popxl._lowering.planning import Lowered
 from popxl._values import Tensor
 from popxl._variables import Constant, Variable
@@ -18,6 +17,12 @@ from popxl.ir import Ir
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 from popxl.utils import to_numpy
 
+if TYPE_CHECKING:
+    from ipu_dynamo.hardware import Estimate
+
+__all__ = ["Session"]
+
+
 _DEVICE_KINDS = ("cpu", "ipu_model", "ipu_hw")
 
 
@@ -25,6 +30,8 @@ class Session:
     """Compiles `ir` as it stands. Entering the session uploads the variables, and leaving it downloads them."""
 
     def __init__(self, ir: Ir, device_desc: Any = "cpu", weights_to_host_on_exit: bool = True) -> None:
+        from ipu_dynamo.hardware import check_fit  # On first use, to keep importing quick.
+
         if device_desc not in _DEVICE_KINDS and not hasattr(device_desc, "attach"):
             raise ValueError(f"device_desc is a popart.DeviceInfo or one of {_DEVICE_KINDS}, but got {device_desc!r}.")
         self.ir = self.ir_ = ir
@@ -72,12 +79,14 @@ class Session:
         self._device = device
 
     @property
-    def program(self) -> Any:
-        """What the device runs, as plain data. Its `arena_bytes` is the planned peak of temporaries."""
-        return self._executable.program
+    def arena_bytes(self) -> int:
+        """The planned peak of temporaries on this machine."""
+        return int(self._executable.program.arena_bytes)
 
     def estimate(self, **options: Any) -> Estimate:
-        """What one `run` would take on real IPUs. The options are those of `ipu_dynamo.hardware.estimate_plan`."""
+        """What one `run` would take on real IPUs. The options that describe the chip are `ipu_dynamo.estimate`'s."""
+        from ipu_dynamo.hardware import estimate_plan
+
         return estimate_plan(self._lowered.plan, **(self._estimate_options | options))
 
     def expected_inputs(self) -> list[HostToDeviceStream]:

@@ -7,6 +7,9 @@ from typing import Any, Generic, TypeVar
 
 from typing_extensions import Self
 
+__all__ = ["DotTree"]
+
+
 V = TypeVar("V")
 Key = str | int
 

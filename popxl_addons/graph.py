@@ -10,6 +10,8 @@ from popxl.ops.call import CallSiteInfo
 from popxl.transforms.autodiff import GradGraphInfo, chosen_gradients, differentiate
 from popxl_addons.named_tensors import NamedTensors, TensorMap
 
+__all__ = ["BoundGraph", "GraphWithNamedArgs"]
+
 
 class BoundGraph:
     """A graph, and the caller's tensors for some of its inputs."""

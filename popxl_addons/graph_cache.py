@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 import popxl
 from popxl.context import note
 
+__all__ = ["GraphCache"]
+
+
 T = TypeVar("T")
 
 

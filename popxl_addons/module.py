@@ -21,6 +21,8 @@ from popxl_addons.graph_cache import GraphCache
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.variable_factory import DataSource, NamedVariableFactories, VariableFactory
 
+__all__ = ["Module"]
+
 
 @dataclass
 class _Declarations:

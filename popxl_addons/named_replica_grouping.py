@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from popxl import ReplicaGrouping
 from popxl_addons.dot_tree import DotTree
 
+__all__ = ["NamedReplicaGrouping"]
+
 
 class NamedReplicaGrouping(DotTree[ReplicaGrouping]):
     @classmethod

@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from popxl import Tensor
 from popxl_addons.dot_tree import DotTree
 
+__all__ = ["NamedTensors", "TensorMap"]
+
+
 TensorMap = Mapping[Tensor, Tensor]
 
 

@@ -3,6 +3,9 @@
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 
+__all__ = ["seed_variable"]
+
+
 _APART = 0x5BD1E995  # Any number far from those that programs add to a seed.
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import popxl
 
+__all__ = ["InputStreams", "OutputStreams"]
+
 
 class _Streams:
     """Each keyword is a stream, a `TensorSpec`, or `(shape, dtype)`. They are read by name or by position."""

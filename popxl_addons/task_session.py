@@ -12,6 +12,8 @@ from popxl_addons.dot_tree import DotTree
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.streams import InputStreams, OutputStreams
 
+__all__ = ["TaskSession"]
+
 
 class TaskSession(popxl.Session):
     """A checkpoint is a folder: `model/<name>.npz` for each variable of `state`, and `session_state` as JSON."""

@@ -16,6 +16,9 @@ from popxl_addons.dot_tree import DotTree
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping
 from popxl_addons.named_tensors import NamedTensors
 
+__all__ = ["NamedVariableFactories", "VariableFactory", "add_variable_input"]
+
+
 DataSource = Callable[[], Any] | Iterable[Any]
 
 

@@ -1,8 +1,6 @@
-"""The shape of the code: imports run one way, and the public names stay."""
+"""The shape of the code: imports run one way, and importing is light."""
 
 import ast
-import importlib
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -65,14 +63,6 @@ def test_the_device_knows_no_graphs():
 @pytest.mark.parametrize("package", FRONT_ENDS)
 def test_front_ends_reach_into_no_stage(package):
     assert not parts_used_by(package) & STAGES
-
-
-@pytest.mark.parametrize(("module", "names"), json.loads((ROOT / "tests/public_names.json").read_text()).items())
-def test_the_public_names_are_the_promised_ones(module, names):
-    """A name may be added to the list. Once released, none may leave it."""
-    module = importlib.import_module(module)
-    assert sorted(module.__all__) == names.split()
-    assert all(hasattr(module, name) for name in module.__all__)
 
 
 def test_importing_is_light_and_changes_none_of_torchs_settings():

@@ -11,9 +11,10 @@ from torch._subclasses.functional_tensor import disable_functional_mode
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ipu_dynamo import torch_internals
 from ipu_dynamo.errors import CompileError
 from ipu_dynamo.passes.provenance import user_source
-from ipu_dynamo.torch_internals import FunctionalTensor, latest_value
+from ipu_dynamo.torch_internals import FunctionalTensor
 
 __all__ = [
     "TorchDispatchMode",
@@ -37,32 +38,27 @@ def without_data() -> bool:
     return not torch.compiler.is_dynamo_compiling() and torch._guards.active_fake_mode() is not None
 
 
-def _tracer() -> Any:
-    return proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
-
-
 def root() -> torch.nn.Module:
     """The owner of the graph's constants and subgraphs."""
-    return _tracer().root
+    return torch_internals.tracer().root
 
 
 def last_node() -> fx.Node | None:
-    return next(iter(reversed(_tracer().graph.nodes)), None)
+    return next(iter(reversed(torch_internals.tracer().graph.nodes)), None)
 
 
 def nodes_after(mark: fx.Node | None) -> list[fx.Node]:
-    return list(takewhile(lambda node: node is not mark, reversed(_tracer().graph.nodes)))[::-1]
+    return list(takewhile(lambda node: node is not mark, reversed(torch_internals.tracer().graph.nodes)))[::-1]
 
 
 def node_of(tensor: Tensor) -> fx.Node:
     """The node that holds the tensor's present value."""
-    slot = proxy_tensor.get_proxy_slot(latest_value(tensor), _tracer(), None)
-    return node_of(tensor.clone()) if slot is None else slot.proxy.node
+    return torch_internals.node_of(tensor) or node_of(tensor.clone())
 
 
 def emit(op: Any, args: tuple, results: Sequence[tuple[fx.Node, tuple[int, ...]]]) -> list[Tensor]:
     """Add a higher-order node. Each result is like the value of some node, with further leading dimensions."""
-    tracer = _tracer()
+    tracer = torch_internals.tracer()
     for subgraph in args:
         if isinstance(subgraph, fx.GraphModule):
             _, name = unique_graph_id(proxy_tensor.get_proxy_mode(), prefix=f"{op.name()}_body")
@@ -76,7 +72,7 @@ def emit(op: Any, args: tuple, results: Sequence[tuple[fx.Node, tuple[int, ...]]
 
 def erase(nodes: Sequence[fx.Node]) -> None:
     """Take a body's nodes out of the graph, and refuse any later use of them."""
-    tracer = _tracer()
+    tracer = torch_internals.tracer()
     for node in reversed(nodes):
         tracer.graph.erase_node(node)
     if "create_node" in vars(tracer):

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
 import ipu_dynamo
 from ipu_dynamo import training
@@ -19,7 +18,7 @@ from ipu_dynamo.estimation.naming import naming_modules
 from ipu_dynamo.estimation.optimizers import OPTIMIZERS, gradients_of, refusing_optimizers, with_update
 from ipu_dynamo.estimation.surroundings import StandIns, Surroundings
 from ipu_dynamo.plan import Compute, Plan, Receive, Send, State, Stream
-from ipu_dynamo.torch_internals import pytree, reparametrize_module
+from ipu_dynamo.torch_internals import DATA_DEPENDENT, pytree, reparametrize_module
 
 
 def plan_of(function: Callable[..., Any], inputs: Sequence[Any], optimizer: str | None = None) -> Plan:
@@ -72,7 +71,7 @@ def _trace(
 
     try:
         compute = capture(call, variables)
-    except (DataDependentOutputException, DynamicOutputShapeException) as error:
+    except DATA_DEPENDENT as error:
         raise CompileError(
             f"{error.func} makes a shape or a Python value depend on a tensor's data, and an IPU program is fixed "
             f"before it runs.\n  {_users_line(error)}\nKeep the shape and mask instead, with torch.where."

@@ -36,7 +36,7 @@ def split_plan(plan: Plan, settings: Settings, ipus: int) -> Split:
     for operation in order:
         operation.ipu = 0
         operation.notes = {
-            key: note for key, note in operation.notes.items() if key not in ("stage", "phase", "execution_phase")
+            key: note for key, note in operation.notes.items() if key not in ("stage", "execution_phase")
         }
     starts, chips = choose_stages(price(items, replace(settings, proportion_by_ipu={})), ipus, settings.target)
 

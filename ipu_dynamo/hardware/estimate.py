@@ -157,7 +157,7 @@ def estimate_plan(
 ) -> Estimate:
     """Estimate one call of `plan`.
 
-    Nodes are placed by their `ipu`, `stage` and integer `execution_phase` (or `phase`) notes, and may note their own
+    Nodes are placed by their `ipu`, `stage` and `execution_phase` notes, and may note their own
     `partials` and `available_memory_proportion`. If `pipelined`, the innermost `Repeat` that spans several IPUs is a
     pipeline. `off_chip` names the state that lies in streaming memory.
     """

@@ -45,8 +45,7 @@ def _settle(operation: Operation, ipu: int | None, also: Iterable[Buffer]) -> No
 
 
 def _phase(operation: Operation) -> int | None:
-    phase = operation.notes.get("execution_phase", operation.notes.get("phase"))
-    return phase if isinstance(phase, int) else None
+    return operation.notes.get("execution_phase")
 
 
 def _move_phased_state_off_chip(order: Sequence[Operation]) -> None:

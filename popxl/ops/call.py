@@ -11,6 +11,18 @@ from popxl.context import get_current_graph
 from popxl.graph import Graph
 from popxl.ops._elementwise import cast
 
+__all__ = [
+    "CallSiteInfo",
+    "ConditionalSiteInfo",
+    "call",
+    "call_with_info",
+    "conditional",
+    "conditional_with_info",
+    "repeat",
+    "repeat_with_info",
+]
+
+
 Bindings = Mapping[Tensor, Any] | None
 
 

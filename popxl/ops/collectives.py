@@ -49,10 +49,10 @@ def replicated_reduce_scatter(
     configure_output_for_replicated_tensor_sharding: bool = False,
 ) -> Tensor:
     """This replica's flat shard of the reduction. The flag records the whole shape as its `meta_shape`."""
-    members, op = Group(group), _reduction(op)
+    members, operator = Group(group), _reduction(op)
 
     def mathematics(x: torch.Tensor) -> torch.Tensor:
-        return collectives.reduce_scatter(x, members.fixed_members, op)
+        return collectives.reduce_scatter(x, members.fixed_members, operator)
 
     shard = apply(f"{t.name}_reduce_scattered", mathematics, t)
     shard.spec = replace(shard.spec, meta_shape=t.shape if configure_output_for_replicated_tensor_sharding else ())

@@ -152,7 +152,7 @@ class JointTrace:
             memory = Memory({cell: variables[cell.name] for cell in cells})
             _run(flattener.statements, memory)
             outputs = [memory.read(scope.places[tensor]) for tensor in provided]
-            with annotate(backward=True):
+            with annotate(phase="backward"):
                 gradients = _pull_back(outputs, *([variables[cell.name] for cell in side] for side in (seeds, targets)))
             values = [value for _, value in flattener.values]
             return {f"result {position}": value for position, value in enumerate(gradients + values)}
@@ -168,7 +168,7 @@ class JointTrace:
 
     @staticmethod
     def is_backward_effect(node: fx.Node) -> bool:
-        return node.op == "call_function" and node.is_impure() and node.meta.get("notes", {}).get("backward", False)
+        return node.op == "call_function" and node.is_impure() and node.meta.get("notes", {}).get("phase") == "backward"
 
 
 def _pull_back(

@@ -21,7 +21,7 @@ def replay(
         elif node.op == "call_function":
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             function: Any = _CONTROL_FLOW.get(node.target, node.target)
-            notes = {name: value for name, value in node.meta.get("notes", {}).items() if name != "backward"}
+            notes = {name: value for name, value in node.meta.get("notes", {}).items() if name != "phase"}
             with annotate(**notes):
                 values[node] = function(*args, **kwargs)
     return [values[node] for node in outputs]

@@ -1,12 +1,12 @@
 """What layers' variables start as."""
 
-from statistics import NormalDist
+import math
 
 import numpy as np
 import torch
 
 _DEVIATION = 0.02
-_TAIL = NormalDist().cdf(-2)
+_TAIL = math.erfc(math.sqrt(2)) / 2  # The share that lies two deviations or more below the mean.
 
 
 def truncated_normal(shape: tuple[int, ...]) -> np.ndarray:

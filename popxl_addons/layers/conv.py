@@ -13,6 +13,8 @@ from popxl_addons.layers._initial_values import truncated_normal
 from popxl_addons.module import Module
 from popxl_addons.named_tensors import NamedTensors
 
+__all__ = ["Conv2D"]
+
 
 def _per_axis(value: Any, count: int) -> tuple[int, ...]:
     return (value,) * count if isinstance(value, int) else tuple(value)

@@ -9,6 +9,9 @@ from popxl import ReplicaGrouping, Tensor, ops
 from popxl_addons.layers._initial_values import truncated_normal
 from popxl_addons.module import Module
 
+__all__ = ["Embedding"]
+
+
 _ROW_MULTIPLE = 16
 
 

@@ -3,6 +3,8 @@
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl_addons.layers._normalisation import Normalisation
 
+__all__ = ["GroupNorm"]
+
 
 class GroupNorm(Normalisation):
     def __init__(self, num_groups: int, eps: float = 1e-5, replica_grouping: ReplicaGrouping | None = None) -> None:

@@ -3,6 +3,8 @@
 from popxl import Tensor, ops
 from popxl_addons.layers._normalisation import Normalisation
 
+__all__ = ["LayerNorm"]
+
 
 class LayerNorm(Normalisation):
     """Normalises each row of a matrix."""

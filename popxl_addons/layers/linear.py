@@ -12,6 +12,8 @@ from popxl_addons.layers._initial_values import truncated_normal
 from popxl_addons.module import Module
 from popxl_addons.named_tensors import NamedTensors
 
+__all__ = ["Linear"]
+
 
 class Linear(Module):
     """`x @ weight + bias`: the weight is [in, out], the transpose of torch's."""

@@ -9,6 +9,8 @@ from popxl import Tensor
 from popxl.ops._building import apply, apply_many, widened
 from popxl.ops._norms_and_losses import check_labels
 
+__all__ = ["cross_entropy", "cross_entropy_with_grad"]
+
 
 def cross_entropy(x: Tensor, labels: Tensor, ignore_index: Any = None, reduction: str = "mean") -> Tensor:
     check_labels(x, labels, reduction)

@@ -11,6 +11,8 @@ from popxl.ops._building import apply, widened
 from popxl.ops._groups import Group
 from popxl.ops._norms_and_losses import check_labels
 
+__all__ = ["cross_entropy_sharded_loss"]
+
 
 def cross_entropy_sharded_loss(
     logits: Tensor,

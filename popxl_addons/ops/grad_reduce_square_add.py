@@ -3,6 +3,8 @@
 import popxl
 from popxl.ops._building import apply
 
+__all__ = ["grad_reduce_square_add"]
+
 
 def grad_reduce_square_add(t: popxl.Tensor, loss_scaling: float) -> popxl.Tensor:
     """The sum of the squares of `t / loss_scaling`, in float32."""

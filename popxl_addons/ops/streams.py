@@ -7,6 +7,8 @@ import numpy as np
 import popxl
 from popxl.utils import to_numpy
 
+__all__ = ["host_load", "host_store"]
+
 
 def host_load(
     t: Any, dtype: popxl.dtype | None = None, name: str | None = None

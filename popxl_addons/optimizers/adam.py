@@ -14,6 +14,9 @@ from popxl.ops._building import apply_many, update, widened
 from popxl.ops.var_updates import copy_var_update_
 from popxl_addons.module import Module
 
+__all__ = ["AdamOptimizerStep"]
+
+
 Value = float | Tensor
 
 

@@ -13,6 +13,9 @@ from popxl_addons.named_replica_grouping import NamedReplicaGrouping
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.variable_factory import NamedVariableFactories, add_variable_input
 
+__all__ = ["autodiff", "autodiff_with_accumulation"]
+
+
 _COUNTER = "mean_accum_counter"
 
 

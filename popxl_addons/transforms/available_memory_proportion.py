@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import popxl
 
+__all__ = ["set_available_memory_proportion_by_ipu", "set_graph_available_memory_proportion_by_ipu"]
+
 
 def set_available_memory_proportion_by_ipu(ir: popxl.Ir, proportions: Sequence[float]) -> None:
     if not all(0 < proportion <= 1 for proportion in proportions):

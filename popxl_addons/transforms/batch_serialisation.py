@@ -15,6 +15,14 @@ from popxl_addons.remote import create_remote_buffer
 from popxl_addons.rts import gather_replica_sharded_tensor
 from popxl_addons.transforms.recomputation import input_like
 
+__all__ = [
+    "BatchSerialResult",
+    "RemoteHandle",
+    "batch_serial_buffer",
+    "batch_serialise",
+    "batch_serialise_fwd_and_grad",
+]
+
 
 class RemoteHandle(NamedTuple):
     """Step `i` of row `r` uses entry `(r + row_offset) * steps + i`, or entry `i` if `row_offset` is None.

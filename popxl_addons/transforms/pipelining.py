@@ -8,6 +8,8 @@ from popxl import Tensor
 from popxl.ops.call import CallSiteInfo
 from popxl.transforms import GradGraphInfo
 
+__all__ = ["Pipelining", "pipelined_execution", "stash_and_restore_activations"]
+
 
 class Pipelining:
     def __init__(self, steps: int) -> None:

@@ -8,6 +8,8 @@ from popxl.transforms import GradGraphInfo
 from popxl.transforms._connections import gradients_of, values_of
 from popxl_addons.graph import GraphWithNamedArgs
 
+__all__ = ["recompute_graph"]
+
 
 def input_like(inner: Tensor, graph: Graph) -> Tensor:
     """An input of the current graph to pass on as `inner`, an input of `graph`."""

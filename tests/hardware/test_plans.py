@@ -28,7 +28,7 @@ def chain(ipus, batches=1, rows=ROWS, backward=False, recompute=False, phased=Fa
     }
 
     def on(stage):
-        return annotate(ipu=ipus[stage], stage=stage, module=f"layer{stage}", phase=stage if phased else None)
+        return annotate(ipu=ipus[stage], stage=stage, module=f"layer{stage}", execution_phase=stage if phased else None)
 
     def step(v):
         x, saved = v["x"], []

@@ -73,7 +73,7 @@ def test_recomputation_saves_memory_and_changes_no_gradient():
         np.random.seed(0)
         session, feeds, (stream,) = build(program, randn(512, 8))
         with session:
-            return session.program.arena_bytes, session.run(feeds)[stream]
+            return session.arena_bytes, session.run(feeds)[stream]
 
     (kept_bytes, kept), (recomputed_bytes, recomputed) = measure(False), measure(True)
     assert_close([recomputed], [kept])
