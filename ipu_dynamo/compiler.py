@@ -6,7 +6,6 @@ The lowering and the device are imported where they are first needed, which keep
 from __future__ import annotations
 
 import functools
-import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, fx
 
+from ipu_dynamo.collector import collector_paused
 from ipu_dynamo.passes.functionalize import Function, functionalize
 from ipu_dynamo.passes.layouts import state_orders
 from ipu_dynamo.passes.pipeline import duplicate, optimize
@@ -45,7 +45,7 @@ def capture(function: Function, variables: Mapping[str, Tensor]) -> Compute:
     It is called with a dict of stand-ins that have the shape, dtype and `requires_grad` of `variables`, which may be
     meta tensors. It may change them in place and call `torch.autograd.grad`. It returns further variables to write.
     """
-    with _collector_paused():
+    with collector_paused():
         return functionalize(function, variables, decomposition_table())
 
 
@@ -86,22 +86,10 @@ def _compiling() -> Iterator[None]:
     from ipu_dynamo.lowering.llvm.code import COMPILING
 
     decomposition_table()  # loads the rules
-    with COMPILING, outside_capture(), _collector_paused():
+    with COMPILING, outside_capture(), collector_paused():
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, _STACK_DEPTH))
         try:
             yield
         finally:
             sys.setrecursionlimit(limit)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes millions of small objects, and each collection would walk all of PyTorch's too."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

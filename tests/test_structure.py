@@ -12,7 +12,7 @@ FRONT_ENDS = ["poptorch", "popart", "popxl", "popxl_addons", "popdist"]
 
 # Each part may import those on the rows above it.
 LAYERS = [
-    ["errors", "debug", "plan", "primitives", "supported", "torch_internals", "training"],
+    ["collector", "errors", "debug", "plan", "primitives", "supported", "torch_internals", "training"],
     ["program", "passes", "storage", "nodes", "shared_ops"],
     ["lowering", "control_flow", "hardware", "recomputation"],
     ["device", "attention", "recurrent"],
