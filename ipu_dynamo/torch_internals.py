@@ -40,6 +40,7 @@ __all__ = [
     "empty_strided",
     "forward_metadata",
     "latest_value",
+    "needs_effect_token",
     "node_of",
     "outside_capture",
     "profiler_is_on",
@@ -88,6 +89,12 @@ def size_hint(size: Any) -> int:
     from torch.fx.experimental.symbolic_shapes import optimization_hint
 
     return optimization_hint(size)
+
+
+def needs_effect_token(op: Any) -> bool:
+    from torch._higher_order_ops import effects
+
+    return effects.has_effects(op)
 
 
 def forward_metadata() -> Any:

@@ -1,6 +1,7 @@
 """Turn code that mutates its inputs into a pure graph and a table of writes."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -15,6 +16,8 @@ from ipu_dynamo.torch_internals import (
     FunctionalTensorMode,
     OpOverload,
     latest_value,
+    needs_effect_token,
+    pytree,
     reporting_compilation,
     schema,
 )
@@ -24,6 +27,18 @@ aten = torch.ops.aten
 Function = Callable[[dict[str, Tensor]], Mapping[str, Tensor] | None]
 
 
+class _FunctionalMode(FunctionalTensorMode):
+    """Torch threads a token through ops with effects, such as the checks of linear algebra. We keep their order."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if not needs_effect_token(op):
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        args, kwargs = pytree.tree_map_only(Tensor, latest_value, (args, kwargs or {}))
+        result = op(*args, **kwargs)
+        with self:
+            return pytree.tree_map_only(Tensor, FunctionalTensor.to_functional, result)
+
+
 def functionalize(function: Function, variables: Mapping[str, Tensor], table: Mapping[OpOverload, Callable]) -> Compute:
     """Trace `function` once. Its results, and the variables that it changed in place, become the write table."""
     names = tuple(variables)
@@ -31,7 +46,7 @@ def functionalize(function: Function, variables: Mapping[str, Tensor], table: Ma
 
     def pure(inputs: list[Tensor]) -> list[Tensor]:
         record_provenance(get_proxy_mode().tracer.graph)  # type: ignore[union-attr]
-        with FunctionalTensorMode(), reporting_compilation():
+        with _FunctionalMode(), reporting_compilation():
             live = [FunctionalTensor.to_functional(tensor) for tensor in inputs]
             results = function(dict(zip(names, live))) or {}
             after = [latest_value(tensor) for tensor in live]

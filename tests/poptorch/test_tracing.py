@@ -317,3 +317,13 @@ def test_a_pipeline_needs_enough_micro_batches_and_sharding_does_not():
         )
     with pytest.raises(poptorch.Error, match="needs 6 IPUs"):
         poptorch.inferenceModel(two_stages(), options(2, 1, 3))(torch.randn(6, 4))
+
+
+def test_linear_algebra_runs_and_checks_its_result():
+    def forward(a, b):
+        return torch.linalg.solve(a, b), torch.linalg.inv(a), torch.linalg.cholesky(a)
+
+    executor, a, b = poptorch.inferenceModel(forward), torch.eye(3) + 1, torch.randn(3)
+    assert_close(executor(a, b), forward(a, b))
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        executor(torch.zeros(3, 3), b)
