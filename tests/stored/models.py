@@ -78,7 +78,11 @@ class Inferred(nn.Module):
         x = self.norm(torch.cat([self.image(image).flatten(2).transpose(1, 2), self.words(words)], 1))[:, None]
         x = nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
         scores = self.head(nn.functional.gelu(x)).softmax(-1)
-        return {"scores": scores, "window": [scores.as_strided((2, 2), (3, 1), 4) + 1]}
+        return {
+            "scores": scores,
+            "window": [scores.as_strided((2, 2), (3, 1), 4) + 1],
+            "chosen": image[words[:, 0] > 1],
+        }
 
 
 IMAGE_AND_WORDS = ramp(2, 2, 4, 4), torch.tensor([[0, 4], [3, 1]])
