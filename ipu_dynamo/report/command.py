@@ -13,7 +13,7 @@ from ipu_dynamo.hardware import TARGETS
 from ipu_dynamo.hardware.units import bytes_text
 from ipu_dynamo.lowering.llvm import cache
 from ipu_dynamo.report.machine import describe_machine
-from ipu_dynamo.report.profile import profile
+from ipu_dynamo.report.profiling import profile
 from ipu_dynamo.report.report import format_for
 
 _INTERRUPTED = 130  # what a shell reports after Ctrl-C
