@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from ipu_dynamo.lowering import pairs
 from ipu_dynamo.lowering.context import current
 from ipu_dynamo.lowering.kernels import tiling
 from ipu_dynamo.lowering.kernels.packing import Pack
 from ipu_dynamo.lowering.kernels.product import Product, ProductAxes
-from ipu_dynamo.lowering.kernels.register_tile import TileShape
+from ipu_dynamo.lowering.kernels.register_tile import PAIR, TileShape, sum_type
 from ipu_dynamo.lowering.kernels.statements import Statement, is_adjacent_along, strides_in_vector
 from ipu_dynamo.lowering.lazy import Lazy, full, stored
 from ipu_dynamo.lowering.loops.expressions import Expr, Load, compute_type, loads_in
@@ -40,15 +41,19 @@ def contract(left: Lazy, right: Lazy, batch_inside: bool = False) -> Lazy:
     if 0 in (*left.shape, columns):
         return full((*left.shape[:2], columns), 0, dtype)
     axes = _axes(left, columns)
-    left_load = _left_in_memory(left.to(dtype), axes)
     element = _right_element(right, axes)
+    if pairs.can_pair(left.shape[3], left.dtype, right.dtype) and _is_worth_pairing(element, axes):
+        single, axes = axes, axes.with_(step=Axis("step", left.shape[3] // 2))
+        left_load, element = _left_in_pairs(left, single, axes), pairs.paired(element, single.step, axes.step)
+    else:
+        left_load = _left_in_memory(left.to(dtype), axes)
     shape = tile_for(axes.row.extent, columns, left)
     mode = _choose_mode(left_load, element, axes, shape)
     if (parts := _depth_parts(axes, mode, shape)) > 1:
         return _in_parts(left, right, parts)
     if mode == tiling.PACKED:
         # Few rows are bound by the traffic in weights, so half types stay narrow for them.
-        element = _packed(element if typical(axes.row.extent) <= shape.lanes else element.to(dtype), axes, shape)
+        element = _packed(element if typical(axes.row.extent) <= shape.lanes else element.widened(), axes, shape)
     elif mode == tiling.DOT:
         shape = tiling.dot_tile(dtype, current().target)
     return _product(axes, left_load, element, mode, shape, batch_inside)
@@ -101,8 +106,8 @@ def _product(axes: ProductAxes, left: Load, right: Expr, mode: str, shape: TileS
     blocks = tiling.choose_tiling(sizes, reading, left.dtype.itemsize, lowering.target)
 
     result_axes = axes.batch, axes.row, axes.column
-    result = lowering.allocate(extents(result_axes), left.dtype, (1, 0, 2) if batch_inside else None)
-    sums = lowering.stand_in(left.dtype)
+    result = lowering.allocate(extents(result_axes), sum_type(left.dtype), (1, 0, 2) if batch_inside else None)
+    sums = lowering.stand_in(result.dtype)
     lowering.add(Product((Statement(result[positions(result_axes)], sums[0]),), sums, axes, left, right, blocks))
     return stored(result)
 
@@ -124,6 +129,16 @@ def _left_in_memory(left: Lazy, axes: ProductAxes) -> Load:
             return element
     rows_inside = _is_adjacent(element, axes.row) and not _is_adjacent(element, axes.step)
     return left.store_dense((0, 2, 3, 1) if rows_inside else range(4))[at]
+
+
+def _is_worth_pairing(right: Expr, axes: ProductAxes) -> bool:
+    """Few rows read live weights where they are."""
+    return typical(axes.row.extent) > _FEW_ROWS or current().is_reused(right.leaves)
+
+
+def _left_in_pairs(left: Lazy, single: ProductAxes, axes: ProductAxes) -> Load:
+    element = pairs.paired(_left_in_memory(left, single), single.step, axes.step)
+    return element if isinstance(element, Load) else _left_in_memory(pairs.in_pairs(left), axes)
 
 
 def _right_element(right: Lazy, axes: ProductAxes) -> Expr:
@@ -161,7 +176,12 @@ def _choose_mode(left: Load, right: Expr, axes: ProductAxes, shape: TileShape) -
             if right.dtype == left.dtype and (step == shape.columns or (is_close and rows <= 2 * _FEW_ROWS)):
                 return tiling.DIRECT
         both_adjacent = step == 1 and stride_along(left.index, axes.step) == 1 and axes.run.extent == 1
-        if is_matrix and both_adjacent and (rows <= _FEW_ROWS or typical(axes.column.extent) < shape.lanes):
+        if (
+            is_matrix
+            and both_adjacent
+            and left.dtype != PAIR
+            and (rows <= _FEW_ROWS or typical(axes.column.extent) < shape.lanes)
+        ):
             return tiling.DOT
     is_shared = rows > tiling.LOCAL_ROWS or (_is_worth_staging(left, axes, shape) and rows > 4 * _FEW_ROWS)
     return tiling.PACKED if is_shared else tiling.LOCAL

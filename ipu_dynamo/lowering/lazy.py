@@ -202,11 +202,11 @@ class Lazy:
         return self.copies[tuple(order)]
 
     def move_to(self, view: View) -> None:
-        """Write the elements to `view`. If they had to be computed, later reads find them there."""
+        """Write the elements to `view`, which may be wider. If they had to be computed, later reads find them there."""
         with current().working_for(self.origin):
             assign(view, self)
         if self.is_computed():
-            self._element, self.base, self._seen = view.__getitem__, None, {}
+            self._element, self.base, self._seen = lambda index: view[index].to(self.dtype), None, {}
 
 
 def require_shape(x: Lazy, shape: Sequence[Index]) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from ipu_dynamo.lowering.context import current
 from ipu_dynamo.lowering.lazy import Lazy, assign, full, replaced, stored
 from ipu_dynamo.lowering.loops.expressions import compute_type
@@ -61,23 +63,25 @@ def windows_of(padded: Lazy, windows: Sequence[Window]) -> Lazy:
     return padded.reindex((*padded.shape[:2], *(w.outputs for w in windows), *(w.taps for w in windows)), source)
 
 
-def with_halo(x: Lazy, windows: Sequence[Window]) -> Lazy:
-    """`x` in memory, channels last and in its compute type, with zeros wherever the windows overhang it."""
+def with_halo(x: Lazy, windows: Sequence[Window], widen: bool = True) -> Lazy:
+    """`x` in memory, channels last and if asked in its compute type, with zeros wherever the windows overhang it."""
     before, spans = (0, 0, *(w.before for w in windows)), (*x.shape[:2], *(w.span for w in windows))
     after = [0, 0, *(w.overhang(extent) for w, extent in zip(windows, x.shape[2:]))]
     margins = [(max(low, 0), max(high, 0)) for low, high in zip(before, after)]
-    view = _covering(x, margins)
+    view = _covering(x, margins, compute_type(x.dtype) if widen else x.dtype)
     return stored(View(view.buffer, spans, view.strides, view.offset - dot(before, view.strides)))
 
 
-def _covering(x: Lazy, margins: Sequence[tuple[int, int]]) -> View:
+def _covering(x: Lazy, margins: Sequence[tuple[int, int]], dtype: torch.dtype) -> View:
     """A view of `x` that has at least these margins of zeros around it."""
-    dtype, order = compute_type(x.dtype), channels_last(x.ndim)
+    order = channels_last(x.ndim)
     if all(margin == (0, 0) for margin in margins) and dtype == x.dtype:
         view = x.as_view()
         return view if view is not None and (view.strides[1] == 1 or x.shape[1] == 1) else x.store_dense(order)
     for known, view in x.halos:
-        if all(have >= need for pair, needed in zip(known, margins) for have, need in zip(pair, needed)):
+        if view.dtype == dtype and all(
+            have >= need for pair, needed in zip(known, margins) for have, need in zip(pair, needed)
+        ):
             return view
     whole = current().allocate(
         tuple(low + extent + high for (low, high), extent in zip(margins, x.shape)), dtype, order
@@ -88,10 +92,7 @@ def _covering(x: Lazy, margins: Sequence[tuple[int, int]]) -> View:
             border = _narrowed(region, dim, start, length)
             assign(border, full(border.shape, 0, dtype))
         region = _narrowed(region, dim, low, x.shape[dim])
-    if dtype == x.dtype:
-        x.move_to(region)
-    else:
-        assign(region, x)
+    x.move_to(region)
     x.halos.append((margins, region))
     return region
 

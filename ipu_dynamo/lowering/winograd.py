@@ -22,6 +22,7 @@ from ipu_dynamo.lowering.kernels.tile_transform import Matrix, TiledResult, Tile
 from ipu_dynamo.lowering.lazy import Lazy, stored
 from ipu_dynamo.lowering.loops.expressions import compute_type
 from ipu_dynamo.lowering.loops.indices import Index, Shape, axes_for, ceil_divide, positions, product, typical
+from ipu_dynamo.lowering.pairs import can_pair
 from ipu_dynamo.lowering.windows import Window, windows_of, with_halo
 from ipu_dynamo.lowering.work import View
 
@@ -85,11 +86,8 @@ def tile_size(x: Lazy, outs: Index, windows: Sequence[Window], groups: int, reus
         return (size + 2) ** 2 * (ins * outs * per_weight + tiles * (ins + outs) * _VALUE_COST * lanes)
 
     best = min(_POINTS, key=cost)
-    return (
-        best
-        if cost(best) * _LEAST_GAIN < 9 * ins * outs * typical(x.shape[0] * product(w.outputs for w in windows))
-        else None
-    )
+    direct = 9 * ins * outs * typical(x.shape[0] * product(w.outputs for w in windows))
+    return best if cost(best) * _LEAST_GAIN < direct / (2 if can_pair(ins, x.dtype) else 1) else None
 
 
 def _tiles(x: Lazy, matrix: Matrix) -> Tiles:

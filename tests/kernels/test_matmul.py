@@ -50,3 +50,10 @@ def test_a_product_that_is_scaled_by_zero_is_not_read(run_guarded):
     bias, poisoned = torch.randn(20), torch.full((20, 20), torch.nan)
     (result,), _ = run_guarded(lambda bias, a: torch.addmm(bias, a, a, alpha=0), bias, poisoned)
     assert torch.equal(result, bias.expand(20, 20))
+
+
+@seeded(8)
+def test_bfloat16_of_even_depth_which_some_cpus_multiply_in_pairs(dice, check_kernel):
+    rows, depth, columns, start = extent(dice, 320) + 8, 2 * extent(dice, 1000), extent(dice, 200), dice.randint(0, 2)
+    a, b = (tensor(dice, *shape, dtype=torch.bfloat16) for shape in ((rows, depth + start), (depth, columns)))
+    check_kernel(lambda a, b: a[:, start:] @ b, a, b, frozen=dice.choice([(), (1,)]))

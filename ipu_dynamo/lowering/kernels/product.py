@@ -12,12 +12,12 @@ import dataclasses
 import torch
 
 from ipu_dynamo.lowering.kernels.packing import pack_panel
-from ipu_dynamo.lowering.kernels.register_tile import DOT_COLUMNS, Block, Left, dot_rows, multiply
+from ipu_dynamo.lowering.kernels.register_tile import DOT_COLUMNS, PAIR, Block, Left, dot_rows, multiply
 from ipu_dynamo.lowering.kernels.statements import WithEpilogue, run_statements
 from ipu_dynamo.lowering.kernels.tiling import DOT, LOCAL, PACKED, Tiling
 from ipu_dynamo.lowering.llvm.target import Target
-from ipu_dynamo.lowering.loops.builder import Kernel
-from ipu_dynamo.lowering.loops.expressions import Expr, Load, is_less, where
+from ipu_dynamo.lowering.loops.builder import Kernel, address_of
+from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, Load, is_less, where
 from ipu_dynamo.lowering.loops.indices import (
     Axis,
     Index,
@@ -54,7 +54,12 @@ class Product(WithEpilogue):
         return self.axes.batch, self.axes.row, self.axes.column
 
     def operations(self) -> Index:
-        return product(extents(self.result_axes)) * (2 * self.axes.run.extent * self.axes.step.extent)
+        return (
+            product(extents(self.result_axes))
+            * self.axes.run.extent
+            * self.axes.step.extent
+            * (4 if self.left.dtype == PAIR else 2)
+        )
 
     def cycles(self, target: Target) -> Index:
         batches, rows, columns, runs, steps = extents(self.axes.parts)
@@ -93,7 +98,7 @@ class _Block:
         # The padding keeps a stride that is a power of two from piling a tile's rows into one cache set.
         width = self.tiling.column_block
         stride = width + 16 * (width % 256 == 0) + DOT_COLUMNS * (self.tiling.mode == DOT)
-        self.sums = self.plain_result or Block(k.scratch(self.tiling.row_block * stride, work.left.dtype), 0, stride)
+        self.sums = self.plain_result or Block(k.scratch(self.tiling.row_block * stride, work.sums.dtype), 0, stride)
 
     def _plain_result(self) -> Block | None:
         """Where the sums go, if they can be stored straight from the registers."""
@@ -115,6 +120,9 @@ class _Block:
             return None
         corner = {axes.batch: self.batch, axes.row: self.first_row, axes.column: self.first_column}
         return Block(target.buffer, substitute(target.index, corner), row_stride)
+
+    def _memory_of(self, load: Load) -> Buffer:
+        return load.buffer if load.dtype == load.buffer.dtype else self.k.pointer(address_of(load.buffer), load.dtype)
 
     def _left_index(self, row: Index, run: Index, step: Index) -> Index:
         axes = self.axes
@@ -145,7 +153,7 @@ class _Block:
                 k.store(run_offsets, run, self._left_index(0, first_run + run, first_step) - self._left_index(0, 0, 0))
             step_stride = stride_along(self.work.left.index, axes.step)
             assert step_stride is not None
-            left = Left(self.work.left.buffer, row_offsets, run_offsets, self.rows, runs, steps, step_stride)
+            left = Left(self._memory_of(self.work.left), row_offsets, run_offsets, self.rows, runs, steps, step_stride)
             self._multiply(left, number, product(most))
 
     def _depth_blocks(self) -> Index:
@@ -235,7 +243,7 @@ class _Block:
     def _in_place(self, run: Index, step: Index, column: Index, strided: Axis) -> Block:
         first, right = self._right(run, step, column), self.work.right
         assert isinstance(first, Load) and isinstance(right, Load)
-        return Block(first.buffer, first.index, stride_along(right.index, strided) or 0)
+        return Block(self._memory_of(first), first.index, stride_along(right.index, strided) or 0)
 
     def finish(self) -> None:
         k, axes, width = self.k, self.axes, self.tiling.shape.lanes

@@ -15,9 +15,11 @@ import torch
 
 from ipu_dynamo.lowering.loops.builder import CACHE_LINE, Kernel, address_of
 from ipu_dynamo.lowering.loops.expressions import (
+    Apply,
     Buffer,
     Expr,
     Operand,
+    compute_type,
     constant,
     fma,
     fold_lanes,
@@ -32,6 +34,15 @@ from ipu_dynamo.lowering.loops.indices import Index, ceil_divide, lane
 _UNROLL = 4
 _ROWS_FETCHED = 2  # of the next panel, in each unrolled turn
 DOT_COLUMNS = 4
+PAIR = torch.int32  # an operand of this type holds the bfloat16 values of two steps
+
+
+def sum_type(operand_type: torch.dtype) -> torch.dtype:
+    return torch.float32 if operand_type == PAIR else compute_type(operand_type)
+
+
+def _multiply_add(a: Expr, b: Expr, total: Expr) -> Expr:
+    return Apply(total.dtype, "dot_pairs", (a, b, total)) if a.dtype == PAIR else fma(a, b, total)
 
 
 @dataclass(frozen=True)
@@ -124,7 +135,7 @@ def _multiply_routine(
     left = Left(buffer, row_offsets, run_offsets, tiles * least + taller, runs, steps, 1 if adjacent_steps else stride)
     panel_buffer, panel_stride = _matrix(k, "panel", panel_dtype), k.parameter("panel_stride")
     panel = Block(panel_buffer, 0, shape.columns if dense_panel else panel_stride)
-    out = Block(_matrix(k, "out", dtype), 0, k.parameter("out_stride"))
+    out = Block(_matrix(k, "out", sum_type(dtype)), 0, k.parameter("out_stride"))
     accumulate, ahead, pace, fetching = map(k.parameter, ("accumulate", "ahead", "pace", "fetching_tiles"))
     cursor = k.variable(where(is_less(0, fetching), ahead, address_of(panel_buffer)))
 
@@ -151,7 +162,7 @@ class _Tile:
     def __init__(self, k: Kernel, shape: TileShape, left: Left, panel: Block, first: Index, height: int) -> None:
         self.k, self.left, self.panel, self.first = k, left, panel, first
         self.columns = [vector * shape.lanes + lane(shape.lanes) for vector in range(shape.vectors)]
-        dtype = left.buffer.dtype
+        dtype = sum_type(left.buffer.dtype)
         self.rows = [k.let(address_of(left.buffer, k.read(left.row_offsets[first + i]))) for i in range(height)]
         self.offset = k.variable(value_of(0))  # in bytes, along each row
         self.sums = {(i, j): k.variable(constant(0, dtype), shape.lanes) for i in range(height) for j in self.columns}
@@ -168,7 +179,7 @@ class _Tile:
                 start = (depth + first + step) * self.panel.stride
                 weights = {j: k.let(self.panel.buffer[start + j].widened()) for j in self.columns}
                 for (i, j), total in self.sums.items():
-                    k.assign(total, fma(rows[i][step], weights[j], total))
+                    k.assign(total, _multiply_add(rows[i][step], weights[j], total))
             k.assign(self.offset, offset + together * stride)
 
     def finish(self, out: Block, accumulate: Expr) -> None:

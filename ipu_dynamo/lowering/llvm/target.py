@@ -28,6 +28,11 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether it multiplies bfloat16 at twice the rate of float32. Intel's version of the instruction does not."""
+        return self.cpu.startswith("znver") and "+avx512bf16" in self.features
+
     def lanes(self, dtype: torch.dtype = torch.float32) -> int:
         """Elements in a vector. Types narrower than float32 are computed at its width."""
         return self.vector_bits // (8 * max(dtype.itemsize, 4))

@@ -127,16 +127,16 @@ class ValueEmitter:
         text = f"getelementptr {memory_type(dtype)}, {pointer}, {offset}"
         return self.f.compute(text, "ptr", max(pointer.width, offset.width), pointer, offset)
 
-    def _access(self, buffer: Buffer, index: Index) -> Access:
+    def _access(self, buffer: Buffer, index: Index, dtype: torch.dtype) -> Access:
         width, stride = 1, None
         for lane in of_type(Lane, leaves_of(index)):
             width, stride = lane.extent, stride_along(index, lane)
             index -= (stride or 0) * lane.index
         pointer = self.named[buffer]
         for term in self._terms(index):
-            pointer = self._offset(pointer, buffer.dtype, term)
+            pointer = self._offset(pointer, dtype, term)
         if pointer.width > 1 and stride:
-            pointer = self._offset(pointer, buffer.dtype, self.index(stride * Lane("lane", width).index))
+            pointer = self._offset(pointer, dtype, self.index(stride * Lane("lane", width).index))
         return Access(pointer, pointer.width, 0) if pointer.width > 1 or not stride else Access(pointer, width, stride)
 
     def _lane_pointer(self, access: Access, dtype: torch.dtype, lane: int) -> Value:
@@ -159,7 +159,7 @@ class ValueEmitter:
         return self._read(node, f"load {kind}, {pointer}, align 1", width, pointer)
 
     def _load(self, node: Load) -> Value:
-        access = self._access(node.buffer, node.index)
+        access = self._access(node.buffer, node.index, node.dtype)
         mask = None if node.mask is None else self.value(node.mask)
         width = max(access.width, mask.width if mask else 1)
         if width == 1 or access.stride == 1:
@@ -171,7 +171,7 @@ class ValueEmitter:
         return self.f.binary("icmp ne", value, Value("0", "i8"), "i1") if node.dtype == torch.bool else value
 
     def store(self, buffer: Buffer, index: Index, node: Expr) -> None:
-        access = self._access(buffer, index)
+        access = self._access(buffer, index, buffer.dtype)
         value = self.f.convert("zext", self.value(node), memory_type(buffer.dtype))
         if access.width == 1 or access.stride == 1:
             writes = [(self.f.splat(value, access.width), access.pointer)]

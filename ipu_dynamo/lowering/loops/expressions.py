@@ -134,7 +134,7 @@ class Local(Expr, Leaf):
 
 
 class Load(Expr):
-    """`buffer[index]`. Where `mask` is false it is zero, and memory is not touched."""
+    """`buffer[index]`, in units of the load's dtype. Where `mask` is false it is zero, and touches no memory."""
 
     buffer: Buffer
     index: Any

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ipu_dynamo.lowering import winograd
+from ipu_dynamo.lowering import pairs, winograd
 from ipu_dynamo.lowering.context import Unsupported, current
 from ipu_dynamo.lowering.contract import contract
 from ipu_dynamo.lowering.lazy import Lazy, assign, full, stored
@@ -47,7 +47,8 @@ def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], groups: int) -> 
         x, outs, windows, groups, current().is_reused(weight.keep_unless_cheap().sample().leaves)
     ):
         return _channels_second(winograd.correlate(x, weight, windows, size))
-    outputs, patches = [w.outputs for w in windows], windows_of(with_halo(x, windows), windows)
+    padded = with_halo(x, windows, widen=not pairs.can_pair(ins, x.dtype, weight.dtype))
+    outputs, patches = [w.outputs for w in windows], windows_of(padded, windows)
     if ins == 1 and groups > 1:
         return _depthwise(patches, weight, outs // groups)
 
