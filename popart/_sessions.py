@@ -178,6 +178,8 @@ class Session:
 
     def getCycleCount(self, id: str = "") -> int:
         """The estimated cycles of one run."""
+        if id:
+            raise popart_exception(f"Only the whole run is counted, not {id!r}. See estimate().steps for its parts.")
         return self.estimate().cycles
 
     def compileAndExport(self, filename: str) -> NoReturn:

@@ -251,6 +251,22 @@ def _along_another_dim(call: Call, count: Tensor) -> Any:
     return _by_rows(call, count)
 
 
+@_rule("normalize cosine_similarity")
+def _along_dim_1_by_default(call: Call, count: Tensor) -> Any:
+    dim = call.argument(2, "dim")
+    _require(call, not _includes_rows(1 if dim is None else dim, call.args[0]))
+    return _broadcasting(call, count)
+
+
+@_rule("index_select")
+def _index_select(call: Call, count: Tensor) -> Any:
+    """Either rows are picked by a selection of indices, or a selection has its columns picked."""
+    x, index = call.args[0], call.argument(2, "index")
+    _require(call, _is_selection(index) != _is_selection(x))
+    _require(call, _is_selection(index) == _includes_rows(call.argument(1, "dim"), x))
+    return _by_rows(call, count)
+
+
 # Over the rows
 
 # What to pad with, so that the padding changes nothing.
@@ -276,6 +292,13 @@ def _reduction(call: Call, count: Tensor) -> Any:
     if call.name.endswith(("max", "min")):
         check(count > 0, f"{call.name} is taken over the rows that a mask chose, and it chose none")
     return call.run(padded_with(x, _NEUTRAL[call.name](x.dtype)))
+
+
+@_rule("norm")
+def _norm(call: Call, count: Tensor) -> Any:
+    x, order = call.args[0], call.argument(1, "p")
+    _require(call, order in (None, "fro") or (not isinstance(order, str) and order >= 0))
+    return call.run(padded_with(x, 0)) if _includes_rows(call.argument(2, "dim"), x) else _by_rows(call, count)
 
 
 def _per_chosen_row(mean: Tensor, rows: int, count: Tensor) -> Tensor:

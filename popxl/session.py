@@ -34,7 +34,7 @@ class Session:
 
         if device_desc not in _DEVICE_KINDS and not hasattr(device_desc, "attach"):
             raise ValueError(f"device_desc is a popart.DeviceInfo or one of {_DEVICE_KINDS}, but got {device_desc!r}.")
-        self.ir = self.ir_ = ir
+        self.ir = self.ir_ = ir  # The original has both names.
         self.weights_to_host_on_exit = weights_to_host_on_exit
         self._device = device_desc
         self._depth = 0

@@ -64,6 +64,9 @@ def _reached_through_objects():
     options, operators = poptorch.Options(), popart.Builder().aiGraphcore
     for group in ("Training", "Precision", "Distributed", "TensorLocations", "Jit", "_Popart"):
         yield f"poptorch.Options().{group}", type(getattr(options, group))
+    yield "poptorch._poplar_executor.PoplarExecutor", poptorch._poplar_executor.PoplarExecutor
+    manager = poptorch._poplar_executor._OverwriteContextManager
+    yield "poptorch._poplar_executor._OverwriteContextManager", manager
     yield from ((f"poptorch.Options().{name}", None) for name in options.toDict())
     for name in dir(operators):
         if not name.startswith("_"):

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,8 +14,9 @@ from popart._errors import popart_exception
 
 ModelSource = bytes | str | os.PathLike | onnx.ModelProto
 
-# Programs read small weights straight from `float_data`. For large ones `raw_data` is much faster.
-_LARGEST_FLOAT_DATA = 1 << 18
+# Programs read small weights straight from `float_data` or `int32_data`. For large ones `raw_data` is much faster.
+_LARGEST_AS_NUMBERS = 1 << 18
+_NUMBER_FIELDS = {"float32": "float_data", "int32": "int32_data"}
 
 
 def load_model(source: ModelSource) -> onnx.ModelProto:
@@ -72,7 +74,8 @@ def read_tensor(proto: onnx.TensorProto) -> np.ndarray:
 
 
 def write_tensor(array: np.ndarray, name: str = "") -> onnx.TensorProto:
-    if array.dtype == np.float32 and array.size <= _LARGEST_FLOAT_DATA:
-        values = array.ravel().tolist()
-        return onnx.TensorProto(name=name, data_type=onnx.TensorProto.FLOAT, dims=array.shape, float_data=values)
+    if array.dtype.name in _NUMBER_FIELDS and array.size <= _LARGEST_AS_NUMBERS:
+        values: dict[str, Any] = {_NUMBER_FIELDS[array.dtype.name]: array.ravel().tolist()}
+        element_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(array.dtype.name))
+        return onnx.TensorProto(name=name, data_type=element_type, dims=array.shape, **values)
     return numpy_helper.from_array(array, name)

@@ -18,11 +18,13 @@ def rows_and_reductions(x):
     elements = x[x > 0].log()
     by_rows = (1 - picked * torch.arange(3)).softmax(-1)[:, 1:], picked.sum(1), picked.view(-1), picked[picked < 1]
     reduced = picked.sum(0), picked.mean(), elements.prod(), picked.std(0), (picked > -1).all(), picked.logsumexp(0)
-    return picked, elements, x[x[:, 0] > 0, 2], x.masked_select(x[0] > 0), by_rows, reduced
+    norms = picked.norm(), picked.norm(1, -1), functional.normalize(picked), functional.cosine_similarity(picked, x[:1])
+    return norms, picked, elements, x[x[:, 0] > 0, 2], x.masked_select(x[0] > 0), by_rows, reduced
 
 
 def positions(x):
-    return (x > 0).nonzero(), torch.where(x > 1), x[(x > 0).nonzero(as_tuple=True)], x[(x[:, 0] > 0).nonzero()[:, 0]]
+    rows = (x[:, 0] > 0).nonzero().squeeze(1)
+    return (x > 0).nonzero(), torch.where(x > 1), x[(x > 0).nonzero(as_tuple=True)], x[rows], x.index_select(0, rows)
 
 
 def assignments(x):
