@@ -61,7 +61,7 @@ def apply_rule(call: Call) -> Any:
     if _makes_one(call):
         return _make(call)
     rule = _loss if call.function in LOSS_FUNCTIONS else _RULES.get(call.name, _pointwise)
-    return rule(call, counts[0]) if call.args and "out" not in call.kwargs else refuse(call.name)
+    return rule(call, counts[0]) if call.args and call.kwargs.get("out") is None else refuse(call.name)
 
 
 def refuse(name: str, line: str | None = None) -> NoReturn:
