@@ -22,6 +22,7 @@ _SUMS_IN_FLIGHT = 10  # two FMA units, each five cycles deep
 _TALLEST_TILE = 8  # each row takes a general register
 _STREAMS = 8  # rows of a streamed operand in flight; more would collide in L1 where the stride is a power of two
 _PIECES_PER_THREAD = 4
+_CROSSING_COST = 4  # of a value that one core writes and another reads, against one that both read
 _ROW_TILES = 16  # a packed panel is read from beyond L2 once for this many register tiles, at most
 # The parts of L2 that are given to a block of the left operand, a panel, and the block of sums.
 _LEFT_SHARE, _PANEL_SHARE, _SUMS_SHARE = 3 / 8, 1 / 8, 1 / 4
@@ -103,8 +104,11 @@ def choose_tiling(sizes: Sizes, reading: Reading, itemsize: int, target: Target)
         )
     column_block = _even_block(sizes.columns, l2 * _SUMS_SHARE / rows, shape.columns)
 
-    # Each thread reads all of one operand and its part of the other, so the larger is the one to divide.
-    columns_first = mode == LOCAL or (sizes.columns > sizes.rows and not reading.stages_left)
+    # Dividing the rows has each thread read all of the right operand. Dividing the columns has it read all of the
+    # left, and sends the result from core to core, since the kernels around this one divide by rows.
+    depth = sizes.runs * sizes.steps
+    is_wide = depth * sizes.columns > sizes.rows * (depth + _CROSSING_COST * sizes.columns)
+    columns_first = mode == LOCAL or (is_wide and not reading.stages_left)
     work = sizes.batches * max(sizes.rows, 4) * sizes.columns * sizes.runs * sizes.steps
     per_thread = 1 if mode == STREAMED or reading.stages_left else _PIECES_PER_THREAD
     wanted = min(target.threads * per_thread, work // LEAST_PIECE)
@@ -113,7 +117,8 @@ def choose_tiling(sizes: Sizes, reading: Reading, itemsize: int, target: Target)
         if pieces >= wanted and (wanted < 2 or pieces % target.threads == 0 or pieces >= 8 * target.threads):
             break
         can_cut_rows = row_block > row_unit and (mode != LOCAL or pieces < target.threads)
-        if column_block > shape.columns and (columns_first or not can_cut_rows):
+        rows_are_shared_out = sizes.batches * _ceil(sizes.rows, row_block) % target.threads == 0
+        if column_block > shape.columns and (columns_first or rows_are_shared_out or not can_cut_rows):
             column_block = _even_block(sizes.columns, column_block - shape.columns, shape.columns)
         elif can_cut_rows:
             row_block = _even_block(sizes.rows, row_block - row_unit, row_unit)
