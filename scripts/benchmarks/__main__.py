@@ -32,12 +32,12 @@ def parse_arguments() -> argparse.Namespace:
     for flag, choices in [("--sections", SECTIONS), ("--workloads", WORKLOADS), ("--runners", RUNNERS)]:
         parser.add_argument(flag, nargs="+", choices=choices, metavar="NAME", help=f"among {', '.join(choices)}")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=7, help="turns for each contestant; the median counts")
+    parser.add_argument("--rounds", type=int, default=12, help="turns for each contestant; the lower quartile counts")
     parser.add_argument("--json", type=Path, default=CACHE / "results.json", help="default: %(default)s")
     return parser.parse_args()
 
 
-def run_section(section: str, arguments: argparse.Namespace, host: machine.Machine) -> tuple[Any, str]:
+def run_section(section: str, arguments: argparse.Namespace) -> tuple[Any, str]:
     """A section's figures, and their table."""
 
     def chosen(eligible: Iterable[str], default: Iterable[str] = ()) -> Iterable[str]:
@@ -51,7 +51,7 @@ def run_section(section: str, arguments: argparse.Namespace, host: machine.Machi
         if section == "kernels" and not arguments.runners:
             runners = ["executor", "eager"]
         races = {name: race(WORKLOADS[name], runners, rounds) for name in chosen(RACES[section])}
-        return races, tables.speeds(races, host)
+        return races, tables.speeds(races)
     if section == "overhead":
         seconds = costs.call_overhead(rounds)
         return seconds, f"{seconds * 1e6:.1f} microseconds per call"
@@ -77,14 +77,11 @@ def run_section(section: str, arguments: argparse.Namespace, host: machine.Machi
 def main() -> int:
     arguments = parse_arguments()
     torch.set_num_threads(arguments.threads)
-    host = machine.measure()
-    print(
-        f"{host.cpu}, {host.threads} threads, {host.vector_bits}-bit vectors, torch {torch.__version__}.\n"
-        f"Measured limits: {host.flops_per_second / 1e9:.0f} GFLOP/s, {host.bytes_per_second / 1e9:.1f} GB/s."
-    )
+    host = machine.describe()
+    print(f"{host.cpu}, {host.threads} threads, {host.vector_bits}-bit vectors, torch {torch.__version__}.")
     results: dict[str, Any] = {"version": 1, "torch": torch.__version__, "machine": host}
     for section in arguments.sections or (RACES if arguments.workloads else SECTIONS):
-        figures, text = run_section(section, arguments, host)
+        figures, text = run_section(section, arguments)
         if figures:
             results[section] = figures
             print(f"\n## {section}\n\n{text}", flush=True)

@@ -1,23 +1,28 @@
 """The machine's limits, measured by loops that do nothing else: fused multiply-adds, and reads from memory."""
 
 import ctypes
+import functools
+import os
 import platform
 import re
-import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 import torch
 from llvmlite import ir
 
-FMA_TRIPS = 20_000_000
+from ipu_dynamo.device.memory import Block
+from scripts.benchmarks.timing import interleave
+
+FMA_TRIPS = 10_000_000
 # Far larger than any last-level cache.
 STREAM_BYTES = 1 << 30
 # One sequential stream seldom saturates a core's prefetchers, so the best of these counts is taken.
 STREAM_COUNTS = (1, 2, 4, 8)
-ATTEMPTS = 4
 
 INDEX = ir.IntType(64)
 
@@ -27,25 +32,41 @@ class Machine:
     cpu: str
     threads: int
     vector_bits: int
-    flops_per_second: float
-    bytes_per_second: float
 
     @property
     def is_avx512_amd(self) -> bool:
         return self.vector_bits == 512 and "AMD" in self.cpu
 
 
-def measure() -> Machine:
+class Probe(NamedTuple):
+    """A call that does a known amount of work. It takes its turns with the contestants, as the limits drift too."""
+
+    call: Callable[[], object]
+    work: int
+
+
+def describe() -> Machine:
+    features = llvm.get_host_cpu_features()
+    bits = 512 if features.get("avx512f") else 256 if features.get("avx") else 128
+    return Machine(f"{_model_name()} ({llvm.get_host_cpu_name()})", torch.get_num_threads(), bits)
+
+
+@functools.cache
+def probes() -> dict[str, Probe]:
+    """The work of "peak" is in floating-point operations, and that of "bandwidth" in bytes."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    features, threads = llvm.get_host_cpu_features(), torch.get_num_threads()
-    lanes = 16 if features.get("avx512f") else 8 if features.get("avx") else 4
+    threads, lanes = torch.get_num_threads(), describe().vector_bits // 32
     chains = 12 if lanes == 8 else 24  # Enough to fill the pipelines, few enough to stay in registers.
-
-    parts = torch.ones(threads, STREAM_BYTES // 4 // threads // 1024 * 1024)
-    flops = threads * FMA_TRIPS * chains * lanes * 2 / _fastest(_probe(lanes, chains, False), parts, FMA_TRIPS)
-    reads = min(_fastest(_probe(lanes, n, True), parts, parts.shape[1] // lanes // n) for n in STREAM_COUNTS)
-    return Machine(f"{_model_name()} ({llvm.get_host_cpu_name()})", threads, lanes * 32, flops, parts.nbytes / reads)
+    length = STREAM_BYTES // 4 // threads // 1024 * 1024
+    parts = Block(STREAM_BYTES).tensor(0, torch.float32, (threads, length), (length, 1)).fill_(1)
+    reads = {str(n): _on_all_threads(_probe(lanes, n, True), parts, length // lanes // n) for n in STREAM_COUNTS}
+    seconds = interleave(reads, rounds=3)
+    multiply = _on_all_threads(_probe(lanes, chains, False), torch.zeros(threads, 4096), FMA_TRIPS)
+    return {
+        "peak": Probe(multiply, threads * FMA_TRIPS * chains * lanes * 2),
+        "bandwidth": Probe(reads[min(seconds, key=seconds.get)], parts.nbytes),
+    }
 
 
 def _probe(lanes: int, chains: int, streaming: bool) -> ir.Module:
@@ -81,21 +102,22 @@ def _probe(lanes: int, chains: int, streaming: bool) -> ir.Module:
     return module
 
 
-def _fastest(module: ir.Module, parts: torch.Tensor, trips: int) -> float:
-    """The best time for all threads to run the probe at once, each on its own row of `parts`."""
+def _on_all_threads(module: ir.Module, parts: torch.Tensor, trips: int) -> Callable[[], object]:
+    """A call that runs the probe on every thread at once, each on its own row of `parts`."""
     target = llvm.Target.from_default_triple().create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten()
     )
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), target)
     engine.finalize_object()
-    probe = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(engine.get_function_address("probe"))
-    times = []
-    with ThreadPoolExecutor(len(parts)) as pool:
-        for _ in range(ATTEMPTS):
-            start = time.perf_counter()
-            list(pool.map(lambda part: probe(part.data_ptr(), trips), parts))
-            times.append(time.perf_counter() - start)
-    return min(times)
+    signature, pool = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64), ThreadPoolExecutor(len(parts))
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+    def run(number: int) -> None:
+        if cores:  # or two threads that wake together may start on one core
+            os.sched_setaffinity(0, {cores[number % len(cores)]})
+        signature(engine.get_function_address("probe"))(parts[number].data_ptr(), trips)
+
+    return lambda: list(pool.map(run, range(len(parts))))
 
 
 def _model_name() -> str:

@@ -1,7 +1,6 @@
 """Steady-state speed: all contestants on one workload, with their results checked against eager's."""
 
 import copy
-import functools
 import math
 import traceback
 from collections.abc import Collection
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import ipu_dynamo
+from scripts.benchmarks.machine import probes
 from scripts.benchmarks.runners import INFERENCE_ONLY, OURS, RUNNERS, Call, Inputs
 from scripts.benchmarks.timing import interleave
 from scripts.benchmarks.workloads import Workload
@@ -28,12 +28,15 @@ NUDGES = 8
 class Race:
     """One workload's results. A wrong result of ours has no time. A peer's is noted, and still has to be beaten."""
 
-    flops: int
-    least_bytes: int
+    work: dict[str, int]  # in the units of each probe
+    limits: dict[str, float] = field(default_factory=dict)  # each probe's work per second
     seconds: dict[str, float] = field(default_factory=dict)
-    errors: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, list[float]] = field(default_factory=dict)  # on the inputs, then on each nudged copy
     failures: dict[str, str] = field(default_factory=dict)
     host_ops: dict[str, list[str]] = field(default_factory=dict)
+
+    def share_of(self, limit: str) -> float:
+        return self.work[limit] / self.seconds["executor"] / self.limits[limit]
 
 
 def race(workload: Workload, names: Collection[str], rounds: int) -> Race:
@@ -41,22 +44,18 @@ def race(workload: Workload, names: Collection[str], rounds: int) -> Race:
     model, inputs = workload.build()
     training = workload.optimizer is not None
 
-    def results_of(call: Call) -> list[Tensor]:
-        return [tensor for _ in range(CHECKED_STEPS if training else 1) for tensor in _tensors(call())]
-
-    def start(name: str) -> tuple[Call, list[Tensor]]:
+    def start(name: str, inputs: Inputs = inputs) -> tuple[Call, list[Tensor]]:
         call = RUNNERS[name](workload, copy.deepcopy(model) if training else model, inputs)
-        return call, results_of(call)
+        return call, [tensor for _ in range(CHECKED_STEPS if training else 1) for tensor in _tensors(call())]
 
-    @functools.cache
-    def nudged() -> list[list[Tensor]]:
-        """Eager on inputs moved by an ulp. A ReLU that flips in the first step moves the third loss by 2e-3."""
-        moved = [tuple(map(_nudge, inputs)) for _ in range(NUDGES)]
-        return [results_of(RUNNERS["eager"](workload, copy.deepcopy(model), each)) for each in moved]
+    def error_nearby(name: str) -> float:
+        """One ReLU that rounding flips moves ResNet-18's third loss by 2e-3. Unlike a fault, it goes with the input."""
+        moved = tuple(map(_nudge, inputs))
+        return _relative_error(start(name, moved)[1], start("eager", moved)[1])
 
     with torch.set_grad_enabled(training):
         eager, expected = start("eager")
-        result = Race(_flops(eager), _least_bytes(model, [*inputs, *expected]))
+        result = Race({"peak": _flops(eager), "bandwidth": _least_bytes(model, [*inputs, *expected])})
         calls = {}
         for name in names:
             if training and name in INFERENCE_ONLY:
@@ -70,14 +69,15 @@ def race(workload: Workload, names: Collection[str], rounds: int) -> Race:
                 continue
             if name in OURS and profile.host_ops:
                 result.host_ops[name] = sorted(map(str, profile.host_ops))
-            result.errors[name] = _relative_error(actual, expected)
-            if result.errors[name] > TOLERANCE and training:
-                result.errors[name] = min(_relative_error(actual, other) for other in nudged())
-            if result.errors[name] <= TOLERANCE or name not in OURS:
+            errors = result.errors[name] = [_relative_error(actual, expected)]
+            while training and errors[-1] > TOLERANCE and len(errors) <= NUDGES:
+                errors.append(error_nearby(name))
+            if errors[-1] <= TOLERANCE or name not in OURS:
                 calls[name] = call
-            if not result.errors[name] <= TOLERANCE:
-                result.failures[name] = f"wrong by {result.errors[name]:.1e}"
-        result.seconds = interleave(calls, rounds)
+            if not errors[-1] <= TOLERANCE:
+                result.failures[name] = f"wrong by {errors[-1]:.1e}"
+        result.seconds = interleave(calls | {name: probe.call for name, probe in probes().items()}, rounds)
+    result.limits = {name: probe.work / result.seconds.pop(name) for name, probe in probes().items()}
     return result
 
 

@@ -32,21 +32,26 @@ def grid(corner: str, rows: Mapping[str, Mapping[str, float]], unit: float = 1) 
     return table([corner, *columns], cells)
 
 
-def speeds(races: Races, machine: Machine) -> str:
+def speeds(races: Races) -> str:
     names = [name for name in RUNNERS if any(name in r.seconds or name in r.failures for r in races.values())]
     against_best, against_inductor = ratios(races, "executor", PEERS), ratios(races, "compile", ["inductor"])
     rows = []
     for workload, race in races.items():
         times = [figure(race.seconds[n] * 1e3) if n in race.seconds else race.failures.get(n, "-") for n in names]
         limits = ["-", "-"]
-        if ours := race.seconds.get("executor"):
-            shares = race.flops / machine.flops_per_second, race.least_bytes / machine.bytes_per_second
-            limits = [f"{share / ours:.0%}" for share in shares]
+        if "executor" in race.seconds:
+            limits = [f"{race.share_of(name):.0%} of {rate / 1e9:.0f}" for name, rate in race.limits.items()]
         rows.append([workload, *times, _won(against_best.get(workload)), _won(against_inductor.get(workload)), *limits])
-    header = ["ms per call", *names, "executor / best peer", "compile / inductor", "of FMA peak", "of bandwidth"]
+    header = ["ms per call", *names, "executor / best peer", "compile / inductor", "peak, GFLOP/s", "bandwidth, GB/s"]
     notes = [f"\n{w}, {n}: left to the host: {ops}" for w, race in races.items() for n, ops in race.host_ops.items()]
     notes += [
         f"\n{w}, {n}: {why}" for w, race in races.items() for n, why in race.failures.items() if n in race.seconds
+    ]
+    notes += [
+        f"\n{w}, {n}: errors on inputs an ulp apart: {', '.join(f'{error:.1e}' for error in errors)}"
+        for w, race in races.items()
+        for n, errors in race.errors.items()
+        if len(errors) > 1
     ]
     return table(header, rows) + "".join(notes)
 
@@ -63,11 +68,7 @@ def ratios(races: Races, ours: str, peers: Collection[str]) -> dict[str, float]:
 def targets(results: Mapping[str, Any], machine: Machine) -> str:
     inference, training, kernels = (results.get(section, {}) for section in ("inference", "training", "kernels"))
     amd = machine.is_avx512_amd
-    peak_shares = {
-        name: race.flops / race.seconds["executor"] / machine.flops_per_second
-        for name, race in kernels.items()
-        if "executor" in race.seconds
-    }
+    peak_shares = {name: race.share_of("peak") for name, race in kernels.items() if "executor" in race.seconds}
     first_calls = results.get("first-call", {})
     inductor = first_calls.get("inductor", {})
     sooner = {ours: {w: t / first_calls[ours][w] for w, t in inductor.items()} for ours in OURS if ours in first_calls}
@@ -85,7 +86,7 @@ def targets(results: Mapping[str, Any], machine: Machine) -> str:
         _at_least("inferenceModel / Inductor", ratios(inference, "executor", ["inductor"]), 1.3),
         _at_least("trainingModel / Inductor", ratios(training, "executor", ["inductor"]), 1.3),
         _at_least("torch.compile / Inductor, training", ratios(training, "compile", ["inductor"]), 1.3),
-        _at_least("Large kernels / FMA peak", peak_shares, 0.9),
+        _at_least("Large kernels / FMA peak", peak_shares, 0.9, floor=0.9),
         _at_least("First call, executor / Inductor", sooner.get("executor", {}), 4),
         _at_least("First call, torch.compile / Inductor", sooner.get("compile", {}), 4),
         _at_least("Half precision / float32", half, 1, floor=1),

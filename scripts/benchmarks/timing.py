@@ -1,16 +1,18 @@
 """Interleaved timing: the contestants take turns, so that a drift in the machine's speed hits all of them alike."""
 
 import gc
-import statistics
 import time
 from collections.abc import Callable, Mapping
 
 # One turn is long enough to hide the clock's cost and to include the wake-up of a sleeping pool only once.
-TURN_SECONDS = 0.05
+TURN_SECONDS = 0.04
 
 
 def interleave(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """The median seconds per call of each contestant."""
+    """Seconds per call of each contestant: the lower quartile of its turns.
+
+    On a shared machine a turn runs at full speed or at about half of it, and a median would jump between the two.
+    """
     names = list(calls)
     samples: dict[str, list[float]] = {name: [] for name in names}
     gc.collect()
@@ -23,7 +25,7 @@ def interleave(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[s
                 samples[name].append(_turn(calls[name]))
     finally:
         gc.enable()
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: sorted(times)[len(times) // 4] for name, times in samples.items()}
 
 
 def seconds_for(call: Callable[[], object], count: int = 1) -> float:
