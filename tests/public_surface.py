@@ -18,6 +18,7 @@ import poptorch
 
 PINNED = Path(__file__).with_name("public_names.json")
 FRONT_ENDS = ["poptorch", "popart", "popxl", "popxl_addons", "popdist"]
+OURS = ["ipu_dynamo", *FRONT_ENDS]
 # Private in the original too, but libraries call them.
 USED_BY_LIBRARIES = ["poptorch._impl", "poptorch._utils"]
 # Programs get objects of these classes from functions, so the constructors are not promised.
@@ -33,13 +34,13 @@ def surface():
     """Each dotted name and what it is. A function or class is described once, and its other names point there."""
     found, homes = {}, {}
     named = [*_exported(), *_reached_through_objects()]
-    classes = {value for _, value in named if inspect.isclass(value)}
+    classes = {value for _, value in named if _is_our_class(value)}
     for path, value in named:
-        if (inspect.isclass(value) or inspect.isfunction(value)) and homes.setdefault(value, path) != path:
+        if (_is_our_class(value) or inspect.isfunction(value)) and homes.setdefault(value, path) != path:
             found[path] = f"see {homes[value]}"
             continue
         found[path] = "class" if path in MADE_FOR_THE_USER.split() else _describe(value)
-        if inspect.isclass(value):
+        if _is_our_class(value):
             bases = [base for base in value.__mro__[1:] if base in classes]
             found[path] += "".join(f" of {base.__name__}" for base in bases[:1] if not issubclass(value, BaseException))
             found |= {f"{path}.{name}": description for name, description in _members(value, bases)}
@@ -81,31 +82,35 @@ def _members(cls, public_bases):
     if issubclass(cls, poptorch.optim.Optimizer):
         yield "__init__", f"({', '.join(['params', *cls._positional, '*', *cls._extras, *cls._group_extras])})"
     for base in reversed(
-        [base for base in cls.__mro__ if _is_ours(base) and not any(base in each.__mro__ for each in public_bases)]
+        [base for base in cls.__mro__ if _is_our_class(base) and not any(base in each.__mro__ for each in public_bases)]
     ):
         for name, member in vars(base).items():
-            is_operator = name.endswith("__") and not HOUSEKEEPING.fullmatch(name) and _is_written_by_us(member)
-            if is_operator or not name.startswith("_"):
+            if _is_promised(name, inspect.unwrap(member)):
                 yield name, _describe(getattr(cls, name))
     for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
         if not field.name.startswith("_"):
             yield field.name, "value" if field.default is dataclasses.MISSING else f"= {_literal(field.default)}"
 
 
-def _is_ours(cls):
-    return cls.__module__.partition(".")[0] in ("ipu_dynamo", *FRONT_ENDS)
+def _is_our_class(value):
+    return inspect.isclass(value) and value.__module__.partition(".")[0] in OURS
 
 
-def _is_written_by_us(member):
-    """What `dataclass` and `NamedTuple` generate differs from one Python to the next."""
-    member = inspect.unwrap(member)
-    return inspect.isfunction(member) and member.__code__.co_filename.startswith(str(PINNED.parent.parent))
+def _is_promised(name, member):
+    """Not the methods that others add: `dataclass`'s differ between Pythons, and torch copies `step` on first use."""
+    if not inspect.isfunction(member):
+        return not name.startswith("_")
+    is_operator = name.endswith("__") and not HOUSEKEEPING.fullmatch(name)
+    is_ours = member.__globals__.get("__name__", "").partition(".")[0] in OURS and member.__code__.co_filename.endswith(
+        ".py"
+    )
+    return is_ours and (is_operator or not name.startswith("_"))
 
 
 def _describe(value):
     if inspect.ismodule(value):
         return "module"
-    if inspect.isclass(value) and _is_ours(value):
+    if _is_our_class(value):
         if issubclass(value, Enum | BaseException):
             return f"class of {', '.join(base.__name__ for base in value.__bases__)}"
         return f"class{_signature(value.__init__) if inspect.isfunction(value.__init__) else '()'}"
