@@ -1,6 +1,5 @@
 """PyTorch's own features, through the backend."""
 
-import copy
 import mmap
 import subprocess
 import sys
@@ -8,12 +7,10 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ipu_dynamo
-from ipu_dynamo.lowering.llvm import code
 from tests.oracle import assert_matches_eager, assert_same
 
 
@@ -112,25 +109,6 @@ def test_a_tensor_past_two_billion_elements():
     x[-3] = 7
     found = torch.compile(lambda x, i: (x.amax(), x[i], x[-40:] + 1), backend="ipu")(x, torch.tensor([2**31 + 61]))
     assert_same(found, (x[-3], x[-3:-2], x[-40:] + 1))
-
-
-@torch.no_grad()
-def test_generation_compiles_nothing_for_each_token():
-    settings = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
-    model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=99, num_hidden_layers=1, **settings)
-    ).eval()
-    ours, prompt = copy.deepcopy(model), torch.randint(3, 99, (1, 5))
-    ours.forward = torch.compile(ours.forward, backend="ipu")
-
-    def generate(model, count):
-        return model.generate(prompt, do_sample=False, max_new_tokens=count, min_new_tokens=count)
-
-    generate(ours, 4)
-    kernels = code.statistics.total()
-    with torch.compiler.set_stance("fail_on_recompile"), ipu_dynamo.profile() as profile:
-        assert torch.equal(generate(ours, 40), generate(model, 40))
-    assert (code.statistics.total(), dict(profile.host_ops)) == (kernels, {})
 
 
 DISTRIBUTED = """

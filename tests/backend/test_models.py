@@ -9,16 +9,8 @@ import transformers
 from torch import nn
 
 import ipu_dynamo
+from tests.families.checks import eager_ops
 from tests.oracle import assert_same
-
-# What PyTorch still does around a compiled call: allocate, make views, and hand gradients over.
-BOOKKEEPING = {"aten::empty_strided", "aten::empty", "aten::empty_like", "aten::as_strided", "aten::detach"}
-
-
-def eager_ops(call):
-    with torch.profiler.profile() as profiler:
-        call()
-    return {event.name for event in profiler.events() if event.name.startswith("aten::")} - BOOKKEEPING
 
 
 @pytest.mark.parametrize(
