@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ipu_dynamo.collector import collector_paused
 from ipu_dynamo.compiler import compile_graph, decomposition_table
 from ipu_dynamo.device.function import DeviceFunction
 from ipu_dynamo.lowering.functions import Choices
@@ -16,8 +17,16 @@ from ipu_dynamo.passes.checkpoints import save_random_draws
 from ipu_dynamo.passes.rematerialize import rematerialize
 from ipu_dynamo.passes.signature import drop_effect_tokens
 from ipu_dynamo.replacements import replace_calls
+from ipu_dynamo.retrace import has_plain_tensors, retrace
 from ipu_dynamo.segments import guard_storage_offsets, needs_host_between, run_in_segments
-from ipu_dynamo.torch_internals import aot_autograd, default_partition, forward_metadata, outside_capture
+from ipu_dynamo.torch_internals import (
+    aot_autograd,
+    default_partition,
+    forward_metadata,
+    is_weight,
+    needs_no_wrappers,
+    outside_capture,
+)
 
 __all__ = ["backend"]
 
@@ -40,11 +49,28 @@ def backend(
             f"The ipu backend has no {given}. It has no modes, and its options are: {', '.join(_OPTIONS)}."
         )
     freeze = bool((options or {}).get("freeze"))
-    saved_strides: dict = {}
+    replace_calls(module)
+    with collector_paused():
+        graph = retrace(module, example_inputs, decomposition_table())
+        if graph is None or needs_host_between(graph):
+            return _through_aot_autograd(module, example_inputs, freeze)
+        inputs = module.graph.find_nodes(op="placeholder")
+        weights = [number for number, node in enumerate(inputs) if freeze and is_weight(node)]
+        return _device_function(graph, Choices(frozen=weights)).call
 
-    def inference(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+
+def _through_aot_autograd(module: fx.GraphModule, example_inputs: Sequence[Any], freeze: bool) -> Callable[..., Any]:
+    saved_strides: dict = {}
+    unwrapped = None
+
+    def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        nonlocal unwrapped
         weights = set(forward_metadata().static_input_indices) if freeze else set()
-        return compile_function(graph, Choices(frozen=sorted(weights - _written_inputs(graph))))
+        function = compile_function(graph, Choices(frozen=sorted(weights - _written_inputs(graph))))
+        passes_through = len(inputs) == len(example_inputs) and needs_no_wrappers(forward_metadata())
+        if passes_through and isinstance(function, DeviceFunction) and has_plain_tensors(module, example_inputs):
+            unwrapped = function.call
+        return function
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         first_saved = forward_metadata().num_forward
@@ -53,8 +79,7 @@ def backend(
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         return compile_function(graph, Choices(saved_strides=saved_strides), is_guarded=False)
 
-    replace_calls(module)
-    return aot_autograd(
+    wrapped = aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,
         bw_compiler=backward,
@@ -62,6 +87,7 @@ def backend(
         decompositions=decomposition_table(),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
+    return unwrapped or wrapped
 
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -84,11 +110,14 @@ def compile_function(
     drop_effect_tokens(module.graph)
     if needs_host_between(module):
         return run_in_segments(module, lambda segment: compile_function(segment, is_guarded=False))
+    return guard_storage_offsets(module, _device_function(module, choices, is_guarded))
+
+
+def _device_function(module: fx.GraphModule, choices: Choices, is_guarded: bool = True) -> DeviceFunction:
     program, interface = compile_graph(module, choices)
     frozen = [number for number in choices.frozen if number in interface.inputs] if program.preparation else []
     with outside_capture():
-        function = DeviceFunction(program, interface, module, _symbols(module), FUNCTIONS, frozen, not is_guarded)
-    return guard_storage_offsets(module, function)
+        return DeviceFunction(program, interface, module, _symbols(module), FUNCTIONS, frozen, not is_guarded)
 
 
 def _symbols(module: fx.GraphModule) -> dict[str, str]:

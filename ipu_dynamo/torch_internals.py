@@ -1,13 +1,15 @@
 """The private PyTorch names that the compiler relies on, gathered so that an upgrade has one place to look."""
 
+import functools
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd as core_aten_decompositions
-from torch._decomp import decomposition_table
+from torch._decomp import _should_decompose_because_unsafe_op, decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
@@ -17,9 +19,12 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_capture
 
 __all__ = [
@@ -29,35 +34,44 @@ __all__ = [
     "FunctionalTensor",
     "FunctionalTensorMode",
     "HigherOrderOperator",
+    "LazyGraphModule",
     "OpOverload",
     "OpOverloadPacket",
+    "TorchDispatchMode",
     "aot_autograd",
     "assert_size_stride",
-    "attach_graph",
     "core_aten_decompositions",
     "decomposition_table",
     "default_partition",
     "empty_strided",
     "forward_metadata",
+    "is_composite",
+    "is_weight",
     "latest_value",
+    "lazy_graph_modules",
     "needs_effect_token",
+    "needs_no_wrappers",
     "node_of",
     "outside_capture",
     "profiler_is_on",
     "python_text",
     "pytree",
     "quiet_fake_tensors",
+    "reinterpret",
     "reparametrize_module",
     "reporting_compilation",
+    "retracing",
     "schema",
     "size_hint",
     "tracer",
+    "was_written",
 ]
 
 
 # What tracing raises for an op that needs the values of a tensor.
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
 empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 assert_size_stride = torch._C._dynamo.guards.assert_size_stride
 profiler_is_on = torch._C._autograd._profiler_enabled
 
@@ -102,9 +116,48 @@ def forward_metadata() -> Any:
     return TracingContext.get().fw_metadata
 
 
-def attach_graph(module: torch.fx.GraphModule, graph: torch.fx.Graph) -> None:
-    """`module.graph = graph`, without the time that generating its Python code takes."""
-    module._graph, graph.owning_module = graph, module
+def needs_no_wrappers(metadata: Any) -> bool:
+    """Whether AOT autograd would do nothing around a call of this inference graph but pass the tensors on."""
+    return not (
+        any(each.mutates_data or each.mutates_metadata for each in metadata.input_info)
+        or metadata.num_outputs_aliased
+        or metadata.num_intermediate_bases
+        or metadata.dynamic_outputs
+        or metadata.tokens
+        or metadata.grad_enabled_mutation is not None
+    )
+
+
+def is_weight(placeholder: torch.fx.Node) -> bool:
+    """Whether an input of Dynamo's graph is a parameter or a buffer."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    return not tensor.is_inference() and tensor._version > 0
+
+
+@functools.cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether functionalization would take the op apart: it has no kernel of its own, or its schema hides a write."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CPU")
+    return op._can_decompose() and (_should_decompose_because_unsafe_op(op) or not has_kernel)
+
+
+@contextmanager
+def retracing(mode: FakeTensorMode) -> Iterator[None]:
+    """Run ops on Dynamo's fake tensors as AOT autograd would."""
+    assert mode.shape_env is not None
+    with mode, enable_python_dispatcher(), mode.shape_env.ignore_fresh_unbacked_symbols():
+        yield
+
+
+def lazy_graph_modules() -> AbstractContextManager[None]:
+    """Inside, tracing makes a `LazyGraphModule`, which generates no Python code unless it is run.
+
+    That is quicker, and FX keeps all the code that it has ever generated.
+    """
+    return _use_lazy_graph_module(True)
 
 
 def latest_value(tensor: torch.Tensor) -> torch.Tensor:

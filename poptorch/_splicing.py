@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from ipu_dynamo.compiler import capture
 from ipu_dynamo.plan import Compute
-from ipu_dynamo.torch_internals import FakeTensor, FakeTensorMode, HigherOrderOperator, pytree
+from ipu_dynamo.torch_internals import FakeTensor, FakeTensorMode, HigherOrderOperator, LazyGraphModule, pytree
 from poptorch._traced import Spec
 
 # Called with its operands by role, then with any settings. It returns its results by role.
@@ -86,7 +86,7 @@ class Splice:
             return []
         read = set(self._graph.find_nodes(op="placeholder"))
         reads = tuple(name for name, node in self._reads.items() if node in read)
-        return [Compute(fx.GraphModule(self._owner, self._graph), reads, tuple(writes))]
+        return [Compute(LazyGraphModule(self._owner, self._graph), reads, tuple(writes))]
 
     def _bind(self, values: Mapping[str, fx.Node]) -> None:
         self._writes |= values

@@ -49,9 +49,10 @@ class Executable:
     def run_at(self, addresses: Sequence[int]) -> None:
         """`run`, for a caller that has checked its tensors itself and keeps them alive."""
         with self._turn:
-            seed = self.random_state & _SEED_MASK
+            seed = self.random_state & _SEED_MASK if self.program.is_random else 0
             self._loaded.call(addresses, self._sizes, seed, self._traffic)  # type: ignore[arg-type]
-            self.random_state = (seed + _SEED_STEP) & _SEED_MASK
+            if self.program.is_random:
+                self.random_state = (seed + _SEED_STEP) & _SEED_MASK
 
     def _view(self, name: str, replica: int) -> Tensor:
         if (name, replica) not in self._views:

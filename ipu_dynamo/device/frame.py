@@ -1,5 +1,6 @@
 """One running call: its registers, and the Python side of host calls and failures."""
 
+import ctypes
 import struct
 import time
 from collections.abc import Sequence
@@ -11,13 +12,12 @@ from ipu_dynamo import program as p
 from ipu_dynamo.device import threads
 from ipu_dynamo.device.counters import HostCallTime, KernelTime
 from ipu_dynamo.device.encoding import Encoding
-from ipu_dynamo.device.memory import Block, tensor_at
+from ipu_dynamo.device.memory import ARENAS, Block, tensor_at
 from ipu_dynamo.device.runner import LINE, Slot, Stop, runner
 
 _NANOSECOND = 1e-9
-_REGISTERS, _POSITION, _STOP = int(Slot.REGISTERS), int(Slot.POSITION), int(Slot.STOP)
-_FINISHED = int(Stop.FINISHED)
-_FIRST_HOST_TENSOR = 8 * (_REGISTERS + p.FIRST_FREE_REGISTER)
+_REGISTERS, _STOP, _FINISHED = int(Slot.REGISTERS), int(Slot.STOP), int(Stop.FINISHED)
+_SEED_BYTE = 8 * (_REGISTERS + p.SEED)  # the addresses of the host's tensors follow the seed
 
 
 class Frame:
@@ -27,14 +27,17 @@ class Frame:
         self.encoding, self.program = encoding, encoding.program
         self._memory = _aligned_words(_REGISTERS + encoding.register_count)
         self._words = words = self._memory.data.cast("B").cast("q")
-        self._address = self._memory.ctypes.data
-        self._pack_addresses = struct.Struct(f"{self.program.host_tensors}q").pack_into
+        self._address = ctypes.c_void_p(self._memory.ctypes.data)
+        self._pack_arguments = struct.Struct(f"{1 + self.program.host_tensors}q").pack_into
         self._enter = runner().enter
         self._quotas = _aligned_words(0)
         self._shared, self._state = shared.address, state.address
-        self.setting: object = None
-        self.own_arena: Block | None = None
-        self.host_calls: list[HostCallTime] = []
+        self._private_bytes = self.program.private_bytes * self.program.replicas
+        # What the registers are set up for.
+        self._sizes: Sequence[int] = ()
+        self._team = self._arena_address = self._needed_bytes = 0
+        # Of the last call.
+        self.host_calls: Sequence[HostCallTime] = ()
         self.native_calls = 1
 
         words[Slot.CODE], words[Slot.WORK] = encoding.address, runner().work.address
@@ -42,47 +45,59 @@ class Frame:
         words[Slot.PARALLEL], words[Slot.THREAD_NUMBER], words[Slot.TEAM_SIZE] = threads.pool()
         words[Slot.FIRST_COUNTER], words[Slot.LAST_COUNTER] = encoding.counters.start, encoding.counters.stop
 
-    def configure(self, sizes: Sequence[int], arena: Block, team: int) -> None:
-        """`sizes` holds the arena's bytes, a thread's scratch bytes and then the values of the program's sizes."""
+    def run(self, addresses: Sequence[int], sizes: Sequence[int], seed: int) -> None:
+        """`sizes` holds the arena's bytes, a thread's scratch bytes and then the values of the program's sizes.
+
+        A frame whose call has raised is left somewhere in the program, and must not run again.
+        """
+        team = threads.team_size() if self.encoding.is_parallel else 1
+        if sizes is not self._sizes or team != self._team:
+            self._resize(sizes, team)
+        arena = ARENAS.take(self._needed_bytes)
+        try:
+            if arena.address != self._arena_address:
+                self._set_registers(arena.address)
+            self._pack_arguments(self._words, _SEED_BYTE, seed, *addresses)
+            self._enter(self._address)
+            self.native_calls, self.host_calls = 1, ()
+            if self._words[_STOP] != _FINISHED:
+                self._serve()
+        finally:
+            ARENAS.give_back(arena)
+
+    def _resize(self, sizes: Sequence[int], team: int) -> None:
+        self._sizes, self._team, self._arena_address = sizes, team, 0
+        self._needed_bytes = sizes[0] + self._private_bytes + sizes[1] * team
+        if len(self._quotas) < team * LINE:
+            self._quotas = _aligned_words(team * LINE)
+            self._words[Slot.QUOTAS] = self._quotas.ctypes.data
+
+    def _set_registers(self, arena: int) -> None:
         words, registers = self._words, self._words[_REGISTERS:]
-        arena_bytes, scratch_bytes, *values = sizes
+        arena_bytes, scratch_bytes, *values = self._sizes
         for register, value in zip(self.program.sizes, values):
             registers[register] = value
         for register in self.program.arena_registers:
-            registers[register] += arena.address
-        registers[p.ARENA], registers[p.PRIVATE] = arena.address, arena.address + arena_bytes
-        registers[p.SHARED], registers[p.STATE], registers[p.REPLICA] = self._shared, self._state, 0
-        words[Slot.SCRATCH] = registers[p.PRIVATE] + self.program.private_bytes * self.program.replicas
-        words[Slot.SCRATCH_STRIDE], words[Slot.THREADS] = scratch_bytes, team
-        if len(self._quotas) < team * LINE:
-            self._quotas = _aligned_words(team * LINE)
-        words[Slot.QUOTAS] = self._quotas.ctypes.data
-
-    def run(self, addresses: Sequence[int], seed: int) -> None:
-        words = self._words
-        self._pack_addresses(words, _FIRST_HOST_TENSOR, *addresses)
-        words[_REGISTERS + p.SEED] = seed
-        words[_POSITION] = 0
-        self._enter(self._address)
-        self.native_calls = 1
-        if words[_STOP] != _FINISHED:
-            self._serve()
+            registers[register] += arena
+        registers[p.ARENA], registers[p.PRIVATE] = arena, arena + arena_bytes
+        registers[p.SHARED], registers[p.STATE] = self._shared, self._state
+        words[Slot.SCRATCH] = registers[p.PRIVATE] + self._private_bytes
+        words[Slot.SCRATCH_STRIDE], words[Slot.THREADS] = scratch_bytes, self._team
+        self._arena_address = arena
 
     def _serve(self) -> None:
         """Handle the runner's stops until it finishes. Merely being back in Python lets Ctrl-C through."""
-        words, setting = self._words, self.setting
-        self.setting = None  # an error leaves the registers at some replica
-        self.host_calls = []
+        words, host_calls = self._words, []
         while words[_STOP] != _FINISHED:
             if words[_STOP] == Stop.FAILED:
                 failure = self.program.failures[words[Slot.FAILURE] - 1]
                 message = failure.message.replace("{}", str(words[Slot.FAILED_VALUE]))
                 raise failure.error(f"{message}\n  {failure.source}".rstrip())
             if words[_STOP] == Stop.HOST_CALL:
-                self._call_host(self.encoding.host_calls[words[Slot.HOST_CALL]])
+                host_calls.append(self._call_host(self.encoding.host_calls[words[Slot.HOST_CALL]]))
             self._enter(self._address)
             self.native_calls += 1
-        self.setting = setting
+        self.host_calls = host_calls
 
     def _value(self, operand: p.Operand) -> int:
         return self._words[_REGISTERS + operand.register] + operand.offset
@@ -91,7 +106,7 @@ class Frame:
         shape, strides = ([self._value(size) for size in sizes] for sizes in (at.shape, at.strides))
         return tensor_at(self._value(at.address), at.dtype, shape, strides)
 
-    def _call_host(self, call: p.HostCall) -> None:
+    def _call_host(self, call: p.HostCall) -> HostCallTime:
         start = time.monotonic()
         arguments = [
             self._tensor(item) if isinstance(item, p.TensorAt) else self._value(item) for item in call.arguments
@@ -105,7 +120,7 @@ class Frame:
                         f"it was compiled.\n  {call.source}"
                     )
                 place.copy_(result)
-        self.host_calls.append(HostCallTime(call, start, time.monotonic()))
+        return HostCallTime(call, start, time.monotonic())
 
     def slot(self, slot: Slot) -> int:
         return self._words[slot]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from ipu_dynamo.device.counters import Traffic
 from ipu_dynamo.device.loaded import LoadedProgram
-from ipu_dynamo.device.memory import require_memory
+from ipu_dynamo.device.memory import WORTH_HUGE_PAGES, prefer_huge_pages, require_memory
 from ipu_dynamo.program import Alias, Allocation, Formula, Interface, Program
-from ipu_dynamo.torch_internals import assert_size_stride, empty_strided
+from ipu_dynamo.torch_internals import assert_size_stride, empty_strided, reinterpret
 
 _REMEMBERED_SHAPES = 256
 _REMEMBERED_WEIGHTS = 8  # sets of frozen weights; models of one class share a graph
@@ -30,6 +31,7 @@ class _Sized(NamedTuple):
     inputs: tuple[Layout, ...]
     allocations: tuple[Layout, ...]
     outputs: tuple[Any, ...]  # for an Alias, None or its (shape, strides, dtype, offset)
+    large: tuple[tuple[int, int], ...]  # the position and bytes of each allocation that is worth huge pages
 
 
 def _tuple(items: Any) -> str:
@@ -46,8 +48,35 @@ def _output(output: object) -> str:
     return output.text if isinstance(output, Formula) else "None"
 
 
+def _address_reader(interface: Interface) -> Callable[[Sequence[Any], list[Tensor]], Sequence[int]]:
+    """A function from the arguments and the allocations to the addresses of the program's host tensors."""
+    tensors = [f"args[{number}]" for number in interface.inputs]
+    tensors += [f"allocations[{number}]" for number in range(len(interface.allocations))]
+    return eval(f"lambda args, allocations: {_tuple(f'{tensor}.data_ptr()' for tensor in tensors)}")
+
+
+def _result_maker(interface: Interface) -> Callable[[Sequence[Any], list[Tensor], tuple], list[Any]]:
+    """A function from the arguments, the allocations and `_Sized.outputs` to the results."""
+    sharers = Counter(output.base for output in interface.outputs if isinstance(output, Alias) and not output.of_input)
+
+    def result(number: int, output: object) -> str:
+        if not isinstance(output, Alias):
+            return f"{'sized' if isinstance(output, Formula) else 'constants'}[{number}]"
+        base = f"{'args' if output.of_input else 'allocations'}[{output.base}]"
+        if output.view is None:
+            return base
+        if output.of_input or sharers[output.base] > 1 or output.view.dtype != interface.allocations[output.base].dtype:
+            return f"view({base}, *sized[{number}])"
+        # Autograd need not know of a base that nobody else can see, and would detach such a view to save it.
+        return f"reinterpret({base}, sized[{number}][0], sized[{number}][1], sized[{number}][3])"
+
+    results = ", ".join(starmap(result, enumerate(interface.outputs)))
+    names = {"view": _view, "reinterpret": reinterpret, "constants": interface.outputs}
+    return eval(f"lambda args, allocations, sized: [{results}]", names)
+
+
 class DeviceFunction:
-    """Called with a list of arguments, as AOT autograd's boxed convention has it."""
+    """Called with a list of arguments that it empties, as AOT autograd's boxed convention has it, or by `call`."""
 
     def __init__(
         self,
@@ -73,30 +102,30 @@ class DeviceFunction:
         # The formulas are the compiler's own text. One expression evaluates hundreds of them in microseconds.
         evaluate = eval(f"lambda {', '.join(symbols)}: {_tuple(parts)}", dict(namespace))
         self._read_symbols: Callable[[Sequence[Any]], tuple] = eval(f"lambda args: {_tuple(symbols.values())}")
-        self._sized = functools.lru_cache(_REMEMBERED_SHAPES)(lambda *values: _checked(_Sized(*evaluate(*values))))
+        self._sized = functools.lru_cache(_REMEMBERED_SHAPES)(lambda *values: _sized(*evaluate(*values)))
+        self._addresses, self._results = _address_reader(interface), _result_maker(interface)
         self._static = None if symbols else self._sized()
 
     def __call__(self, args: list[Any]) -> list[Any]:
-        sized = self._static or self._sized(*self._read_symbols(args))
-        if self._checks_strides:
-            self._restride(args, sized)
-        allocations = [empty_strided(*layout) for layout in sized.allocations]
-        addresses = [args[number].data_ptr() for number in self._passed]
-        addresses += [tensor.data_ptr() for tensor in allocations]
-        seed = int(torch.empty((), dtype=torch.int64).random_()) if self.program.is_random else 0
-        (self._loaded or self._loaded_for(args)).call(addresses, sized.sizes, seed, lambda _: self._traffic(sized))
-        results = []
-        for output, value in zip(self.interface.outputs, sized.outputs):
-            if type(output) is Alias:
-                base = (args if output.of_input else allocations)[output.base]
-                results.append(base if value is None else _view(base, *value))
-            else:
-                results.append(value if type(output) is Formula else output)
+        results = self.call(*args)
         args.clear()
         return results
 
-    def _restride(self, args: list[Any], sized: _Sized) -> None:
+    def call(self, *args: Any) -> list[Any]:
+        sized = self._static or self._sized(*self._read_symbols(args))
+        if self._checks_strides:
+            args = self._restrided(args, sized)
+        allocations = list(starmap(empty_strided, sized.allocations))
+        for number, size in sized.large:
+            prefer_huge_pages(allocations[number].data_ptr(), size)
+        addresses = self._addresses(args, allocations)
+        seed = int(torch.empty((), dtype=torch.int64).random_()) if self.program.is_random else 0
+        (self._loaded or self._loaded_for(args)).call(addresses, sized.sizes, seed, lambda _: self._traffic(sized))
+        return self._results(args, allocations, sized.outputs)
+
+    def _restrided(self, given: Sequence[Any], sized: _Sized) -> tuple[Any, ...]:
         """No guard stands before a backward graph, and hooks may hand it tensors in any layout."""
+        args = list(given)
         for number, (shape, strides, dtype) in zip(self._passed, sized.inputs):
             try:
                 assert_size_stride(args[number], shape, strides)
@@ -107,6 +136,7 @@ class DeviceFunction:
             whole = tuple(slice(None) if stride else slice(1) for stride in strides)
             original, args[number] = args[number], torch.empty_strided(shape, strides, dtype=dtype)
             args[number][whole].copy_(original.expand(shape)[whole])
+        return tuple(args)
 
     def _loaded_for(self, args: Sequence[Any]) -> LoadedProgram:
         weights = [args[number] for number in self._frozen]
@@ -130,9 +160,11 @@ def _bytes(layout: Layout) -> int:
     return math.prod(layout[0]) * layout[2].itemsize
 
 
-def _checked(sized: _Sized) -> _Sized:
-    require_memory(sized.sizes[0] + sum(map(_bytes, sized.allocations)))
-    return sized
+def _sized(sizes: tuple, inputs: tuple, allocations: tuple, outputs: tuple) -> _Sized:
+    allocated = list(map(_bytes, allocations))
+    require_memory(sizes[0] + sum(allocated))
+    large = tuple((number, size) for number, size in enumerate(allocated) if size >= WORTH_HUGE_PAGES)
+    return _Sized(sizes, inputs, allocations, outputs, large)
 
 
 def _view(base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, offset: int) -> Tensor:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ipu_dynamo import program as p
-from ipu_dynamo.device import threads
 from ipu_dynamo.device.counters import LISTENERS, CallRecord, Traffic
 from ipu_dynamo.device.encoding import Encoding
 from ipu_dynamo.device.frame import Frame
@@ -15,24 +14,17 @@ from ipu_dynamo.device.memory import ARENAS, Block, require_memory
 from ipu_dynamo.device.runner import Slot
 from ipu_dynamo.torch_internals import profiler_is_on
 
-_SMALL_ARENA = 256 * 1024  # a tiny program keeps its own, and so has nothing to set up for a call
-
 
 class LoadedProgram:
     def __init__(self, program: p.Program, source: object) -> None:
         self.program, self.source = program, source
         state_bytes = program.state_bytes * program.replicas
-        self._private_bytes = program.private_bytes * program.replicas
         arena_bytes = program.arena_bytes if isinstance(program.arena_bytes, int) else 0
-        require_memory(program.shared_bytes + state_bytes + self._private_bytes + arena_bytes)
+        require_memory(program.shared_bytes + state_bytes + program.private_bytes * program.replicas + arena_bytes)
         self._shared, self._state = Block(program.shared_bytes), Block(state_bytes)
-        self._encodings = {False: Encoding(program, program.steps)}  # by whether kernels are timed
-        self._is_parallel = self._encodings[False].is_parallel
-        is_static = (
-            not program.sizes and isinstance(program.arena_bytes, int) and isinstance(program.scratch_bytes, int)
-        )
-        self._is_fixed = is_static and not self._is_parallel
+        # The frames that no call is using: one for each thread that has called at the same time.
         self._idle: list[Frame] = []
+        self._idle_timed: list[Frame] = []
         self.last_frame: Frame | None = None
         self._preparing = threading.RLock()
         self.is_prepared = not program.preparation
@@ -49,60 +41,46 @@ class LoadedProgram:
     def call(
         self, addresses: Sequence[int], sizes: Sequence[int], seed: int, traffic: Callable[[Frame], list[Traffic]]
     ) -> None:
-        """Run once. `sizes` is as `Frame.configure` takes it, and `traffic` is asked only if someone is listening."""
-        if not self.is_prepared or LISTENERS or profiler_is_on():
-            self._call_with_care(addresses, sizes, seed, traffic)
+        """Run once. `sizes` is as `Frame.run` takes it, and `traffic` is asked only if someone is listening."""
+        if not self.is_prepared:
+            self._prepare(addresses, sizes, seed)
+        if LISTENERS or profiler_is_on():
+            self._call_watched(addresses, sizes, seed, traffic)
             return
         try:
             frame = self._idle.pop()
         except IndexError:
-            frame = self._new_frame(self._encodings[False])
-        if frame.own_arena is not None and frame.setting is not None:
-            frame.run(addresses, seed)
-            self.last_frame = frame
-        else:
-            self._run(frame, addresses, sizes, seed, threads.team_size() if self._is_parallel else 1)
+            frame = self._new_frame(self.program.steps)
+        frame.run(addresses, sizes, seed)
+        self.last_frame = frame
         self._idle.append(frame)
 
-    def _new_frame(self, encoding: Encoding) -> Frame:
-        return Frame(encoding, self._shared, self._state)
+    def _new_frame(self, steps: Sequence[p.Step], timed: bool = False) -> Frame:
+        return Frame(Encoding(self.program, steps, timed), self._shared, self._state)
 
-    def _run(self, frame: Frame, addresses: Sequence[int], sizes: Sequence[int], seed: int, team: int) -> None:
-        needed = sizes[0] + self._private_bytes + sizes[1] * team
-        if frame.own_arena is None and needed <= _SMALL_ARENA and self._is_fixed and team == 1:
-            frame.own_arena = Block(needed)
-        arena = frame.own_arena or ARENAS.take(needed)
-        try:
-            setting = sizes, arena.address, team
-            if frame.setting != setting:
-                frame.configure(sizes, arena, team)
-                frame.setting = setting
-            frame.run(addresses, seed)
-            self.last_frame = frame
-        finally:
-            if arena is not frame.own_arena:
-                ARENAS.give_back(arena)
-
-    def _call_with_care(
-        self, addresses: Sequence[int], sizes: Sequence[int], seed: int, traffic: Callable[[Frame], list[Traffic]]
-    ) -> None:
-        """The first call, and those that someone is watching."""
-        listeners = list(LISTENERS)
+    def _prepare(self, addresses: Sequence[int], sizes: Sequence[int], seed: int) -> None:
         with self._preparing:
             if not self.is_prepared:
-                preparation = self._new_frame(Encoding(self.program, self.program.preparation))
-                self._run(
-                    preparation, addresses, (int(self.program.preparation_bytes), *sizes[1:]), seed, threads.team_size()
-                )
+                own_sizes = int(self.program.preparation_bytes), *sizes[1:]
+                self._new_frame(self.program.preparation).run(addresses, own_sizes, seed)
                 self.is_prepared = True
+
+    def _call_watched(
+        self, addresses: Sequence[int], sizes: Sequence[int], seed: int, traffic: Callable[[Frame], list[Traffic]]
+    ) -> None:
+        listeners = list(LISTENERS)
         timed = any(listener.times_kernels for listener in listeners)
-        if timed not in self._encodings:
-            self._encodings[timed] = Encoding(self.program, self.program.steps, timed)
-        frame = self._new_frame(self._encodings[timed])
+        idle = self._idle_timed if timed else self._idle
+        try:
+            frame = idle.pop()
+        except IndexError:
+            frame = self._new_frame(self.program.steps, timed)
         with torch.profiler.record_function("ipu_dynamo::run"):
-            self._run(frame, addresses, sizes, seed, threads.team_size() if self._is_parallel else 1)
+            frame.run(addresses, sizes, seed)
+        self.last_frame = frame
         for listener in listeners:
             listener.on_call(self._record(frame, traffic(frame)))
+        idle.append(frame)
 
     def _record(self, frame: Frame, traffic: list[Traffic]) -> CallRecord:
         return CallRecord(
@@ -114,6 +92,6 @@ class LoadedProgram:
             native_calls=frame.native_calls,
             kernels_run=frame.slot(Slot.KERNELS_RUN),
             traffic=traffic,
-            host_calls=frame.host_calls,
+            host_calls=list(frame.host_calls),
             kernel_times=frame.kernel_times(),
         )

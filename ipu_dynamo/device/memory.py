@@ -11,6 +11,7 @@ import torch
 from ipu_dynamo.errors import DeviceMemoryError
 
 _HUGE_PAGE = 2 * 1024 * 1024
+WORTH_HUGE_PAGES = 2 * _HUGE_PAGE
 _CHECKED_FROM = 64 * 1024 * 1024  # reading the machine's limits is not worth it for less
 
 
@@ -31,6 +32,17 @@ class Block:
 
     def tensor(self, offset: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
         return _strided(self._map, self._skipped + offset, dtype, shape, strides)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """For a large result that is yet to be written: faulting it in page by page can take as long as computing it."""
+    skipped = -address % _HUGE_PAGE
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        _madvise(address + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
+
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:

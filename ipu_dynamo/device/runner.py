@@ -255,6 +255,7 @@ class _Leader:
 
     def end(self) -> None:
         self.k.assign(self.stop, int(Stop.FINISHED))
+        self.k.assign(self.position, 0)
 
 
 def work_kernel() -> Kernel:
@@ -316,8 +317,8 @@ class Runner:
     def __init__(self, target: Target) -> None:
         self.work: Code = load(work_kernel(), target)
         self._entry = load(entry_kernel(), target)
-        # ctypes releases the GIL for the call.
-        self.enter = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._entry.address)
+        # It takes a frame's `c_void_p`, which passes quicker undeclared. ctypes releases the GIL for the call.
+        self.enter = ctypes.CFUNCTYPE(None)(self._entry.address)
 
 
 @functools.cache

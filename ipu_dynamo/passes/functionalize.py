@@ -16,6 +16,7 @@ from ipu_dynamo.torch_internals import (
     FunctionalTensorMode,
     OpOverload,
     latest_value,
+    lazy_graph_modules,
     needs_effect_token,
     pytree,
     reporting_compilation,
@@ -57,7 +58,8 @@ def functionalize(function: Function, variables: Mapping[str, Tensor], table: Ma
 
     with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False), torch.enable_grad():
         inputs = [torch.empty(v.shape, dtype=v.dtype, requires_grad=v.requires_grad) for v in variables.values()]
-        module = make_fx(lambda *inputs: pure(list(inputs)), table)(*inputs)
+        with lazy_graph_modules():
+            module = make_fx(lambda *inputs: pure(list(inputs)), table)(*inputs)
     del module.graph.create_node
     _refuse_mutation(module.graph)
     return Compute(module, names, tuple(written))

@@ -8,7 +8,7 @@ from ipu_dynamo import debug
 from ipu_dynamo.passes.rematerialize import rematerialize
 from ipu_dynamo.passes.signature import anchor_strided_views
 from ipu_dynamo.passes.simplify import drop_copies, fold_constants, merge_duplicates, remove_dead_code
-from ipu_dynamo.torch_internals import attach_graph
+from ipu_dynamo.torch_internals import LazyGraphModule
 
 PIPELINE = (anchor_strided_views, drop_copies, fold_constants, merge_duplicates, rematerialize, remove_dead_code)
 
@@ -17,12 +17,12 @@ def duplicate(module: fx.GraphModule) -> fx.GraphModule:
     """A copy to rewrite. The original stays as it was captured, for estimates and for saving."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    result = fx.GraphModule({}, fx.Graph())
+    result = LazyGraphModule({}, fx.Graph())
     for node in graph.find_nodes(op="get_attr"):
         attribute = operator.attrgetter(node.target)(module)
         node.target = node.target.replace(".", "_")
         setattr(result, node.target, duplicate(attribute) if isinstance(attribute, fx.GraphModule) else attribute)
-    attach_graph(result, graph)
+    result.graph = graph
     return result
 
 
