@@ -1,5 +1,6 @@
 """What a first call costs. Each contestant gets a new process and empty caches, and pays its start-up beforehand."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -60,12 +61,20 @@ def varying_lengths() -> dict[str, dict[str, float]]:
 
 
 def _varying_lengths(name: str) -> dict[str, float]:
+    from torch._dynamo.utils import counters
+
     _first_call(name, START_UP)
-    model = torch.compile(Gpt(layers=2).eval(), backend="ipu" if name in OURS else name)
+    torch.manual_seed(0)
+    gpt = Gpt(layers=2).eval()
+    model = torch.compile(gpt, backend="ipu" if name in OURS else name)
     batches = [torch.randint(1024, (4, length)) for length in (torch.randperm(100) + 20).tolist()]
+    graphs = counters["stats"]["unique_graphs"]
+    gc.collect()
     with torch.no_grad():
         first, again = (seconds_for(lambda: [model(ids)[0].shape for ids in batches]) for _ in range(2))
-    return {"with compiles": first, "again": again}
+        for ids in batches[::25]:
+            torch.testing.assert_close(model(ids), gpt(ids), rtol=1e-4, atol=1e-4)
+    return {"with compiles": first, "again": again, "graphs compiled": counters["stats"]["unique_graphs"] - graphs}
 
 
 def _in_new_process(cache: str, function: Callable[..., Any], *args: Any) -> Any:
@@ -86,6 +95,7 @@ def _first_calls(name: str, workloads: Sequence[str]) -> dict[str, float]:
 def _first_call(name: str, workload: Workload) -> float:
     torch.compiler.reset()
     model, inputs = workload.build()
+    gc.collect()  # or the collection that importing and building have made due would fall to whoever is unlucky
     with torch.set_grad_enabled(workload.optimizer is not None):
         return seconds_for(lambda: RUNNERS[name](workload, model, inputs)())
 

@@ -1,3 +1,6 @@
+import gc
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,6 +25,21 @@ def test_one_symbolic_program_serves_every_length():
         )
         assert_same(ours, theirs, rtol=1e-4, atol=1e-5)
     assert (counter.frame_count, code.statistics.total()) == compiled_once
+
+
+@torch.no_grad()
+def test_hundreds_of_lengths_keep_two_programs_and_a_bounded_table_of_sizes():
+    counter = CompileCounterWithBackend("ipu")
+    compiled = torch.compile(lambda x: (x @ x.T).softmax(-1), backend=counter)
+    objects = []
+    for lengths in (range(300, 600), range(299, 1, -1)):
+        for length in lengths:
+            result = compiled(x := torch.randn(length, 3))
+        assert_same(result, (x @ x.T).softmax(-1))
+        gc.collect()
+        objects.append(sys.getallocatedblocks())
+    assert counter.frame_count == 2
+    assert objects[1] - objects[0] < 300
 
 
 def test_a_graph_break_splits_the_program():

@@ -1,6 +1,9 @@
 import ctypes
+import dataclasses
 import gc
+import multiprocessing
 import os
+import tempfile
 
 import pytest
 import torch
@@ -19,13 +22,13 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
-def answer(value=42):
+def answer(value=42, **changes):
     """Load and run a kernel. Returns whether its code had to be generated."""
     k = Kernel()
     k.store(k.pointer(k.parameter("out"), torch.int64), 0, value)
     gc.collect(0)
     before, out = code.statistics["generated"], torch.zeros((), dtype=torch.int64)
-    loaded = code.load(k, current_target())
+    loaded = code.load(k, dataclasses.replace(current_target(), **changes))
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(loaded.address)(out.data_ptr())
     assert out == value
     return code.statistics["generated"] > before
@@ -52,11 +55,41 @@ def test_another_kernels_entry_is_not_taken_for_this_one():
     assert sorted([answer(1), answer(2)]) == [False, True]
 
 
-def test_a_cache_that_cannot_be_written_costs_only_recompiles(monkeypatch):
-    def full(*_):
-        raise OSError("No space left on device")
+def test_another_cpus_entry_is_left_alone():
+    assert [answer(cpu="generic"), answer(), answer(cpu="generic"), answer()] == [True, True, False, False]
 
-    monkeypatch.setattr(os, "replace", full)
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_processes_share_the_cache_even_when_they_write_at_once():
+    context = multiprocessing.get_context("fork")
+    writers = [context.Process(target=lambda: list(map(answer, range(10)))) for _ in range(2)]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    assert [writer.exitcode for writer in writers] == [0, 0]
+    assert not any(map(answer, range(10)))
+    assert len(list(cache.folder().iterdir())) == 10
+
+
+def test_a_cache_whose_folder_cannot_be_made_costs_only_recompiles(tmp_path):
+    (tmp_path / "ipu_dynamo").touch()
+    assert [answer(), answer()] == [True, True]
+
+
+def test_writing_keeps_the_cache_within_its_limit(monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 10_000)
+    for number in range(257):
+        cache.write(f"{number % 256:02x}{number}", bytes(1000))
+    assert 5_000 < sum(entry.stat().st_size for entry in cache.folder().iterdir()) <= 10_000
+
+
+@pytest.mark.parametrize("failing", [(tempfile, "mkstemp"), (os, "replace")], ids=["read-only", "full"])
+def test_a_cache_that_cannot_be_written_costs_only_recompiles(monkeypatch, failing):
+    def refuse(*args, **kwargs):
+        raise OSError
+
+    monkeypatch.setattr(*failing, refuse)
     assert [answer(), answer()] == [True, True]
     assert not list(cache.folder().iterdir())
 
