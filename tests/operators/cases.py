@@ -52,6 +52,11 @@ class Case:
     def is_uninitialized(self):
         return self.name in OPERATORS and OPERATORS[self.name].has_nondeterministic_output
 
+    @property
+    def needs_dynamo(self):
+        """An operator's plain case goes through `torch.compile`. Most of its others need not repeat that."""
+        return self.name in MODULES or self.mode == "dynamic" or self == Case(self.name)
+
     def samples(self, count=0):
         """A seeded choice of `count` samples, or all of them."""
         torch.manual_seed(0)
@@ -62,11 +67,12 @@ class Case:
         return [Sample(make(), args, kwargs, strided=self.mode == "strided") for make, args, kwargs in calls]
 
     def _operator_calls(self):
+        # `op.sample_inputs` would first read the source of every frame on the stack, in search of a test's name.
         op = OPERATORS[self.name]
         if self.mode == "errors":
-            samples = (error.sample_input for error in op.error_inputs("cpu"))
+            samples = (error.sample_input for error in op.error_inputs_func(op, "cpu"))
         else:
-            samples = op.sample_inputs("cpu", getattr(torch, self.dtype), requires_grad=self.mode == "gradients")
+            samples = op.sample_inputs_func(op, "cpu", getattr(torch, self.dtype), self.mode == "gradients")
         return ((op.get_op, (sample.input, *sample.args), sample.kwargs) for sample in samples)
 
     def _module_calls(self):

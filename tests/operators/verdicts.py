@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import ipu_dynamo
+from tests.direct import compile_directly
 from tests.operators.cases import Together
 from tests.oracle import assert_compiles_faithfully, assert_same, observe
 
@@ -37,36 +38,43 @@ def judge(case, count=0):
 
     host_ops = sorted({op for verdict in verdicts for op in verdict.host_ops})
     for status in ("wrong", "right", "skipped"):
-        for verdict in verdicts:
-            if verdict.status == status:
-                return Verdict(status, host_ops, verdict.detail)
+        if details := [verdict.detail for verdict in verdicts if verdict.status == status]:
+            return Verdict(status, host_ops, "\n".join(filter(None, details)))
     return Verdict("skipped", detail="no samples")
 
 
 def _judge_together(case, samples):
-    with ipu_dynamo.profile() as profile:
-        failure = _failure(case, samples, "ipu")
-    if not failure:
-        return [Verdict("right", list(map(str, profile.host_ops)))]
+    compilers = [] if case.needs_dynamo else [functools.partial(compile_directly, backend="ipu")]
+    for compiler in (*compilers, _torch_compiler(case, "ipu")):
+        with ipu_dynamo.profile() as profile:
+            failure = _failure(case, samples, compiler)
+        if not failure:
+            return [Verdict("right", list(map(str, profile.host_ops)))]
     if len(samples) > 1:
         alone = [verdict for sample in samples for verdict in _judge_together(case, [sample])]
         if any(verdict.status != "right" for verdict in alone):
             return alone
-    return [_blame(case, samples, failure, _failure(case, samples, "aot_eager"))]
+    if their_failure := _failure(case, samples, _torch_compiler(case, "aot_eager")):
+        return [Verdict("skipped", detail=their_failure)]
+    return [_wrong(samples[0], failure)]
 
 
-def _blame(case, samples, our_failure, their_failure):
-    if their_failure:
-        return Verdict("skipped", detail=their_failure)
-    shapes = [tuple(tensor.shape) for tensor in samples[0].tensors]
-    return Verdict("wrong", detail=f"tensors {shapes}, arguments {samples[0].fixed}: {our_failure}")
+def _torch_compiler(case, backend):
+    def compiler(program):
+        torch.compiler.reset()
+        return torch.compile(program, backend=backend, fullgraph=True, dynamic=case.mode == "dynamic")
+
+    return compiler
 
 
-def _failure(case, samples, backend):
+def _wrong(sample, failure):
+    shapes = [tuple(tensor.shape) for tensor in sample.tensors]
+    return Verdict("wrong", detail=f"tensors {shapes}, arguments {sample.fixed}: {failure}")
+
+
+def _failure(case, samples, compiler):
     """What went wrong, if anything. Of random or uninitialized results, only shapes and dtypes count."""
-    torch.compiler.reset()
     program, args, gradients = Together(samples), [sample.tensors for sample in samples], case.mode == "gradients"
-    compiler = functools.partial(torch.compile, backend=backend, fullgraph=True, dynamic=case.mode == "dynamic")
     try:
         random_state = torch.get_rng_state()
         expected = observe(program, args, gradients=gradients)
@@ -83,16 +91,15 @@ def _failure(case, samples, backend):
 def _judge_error(case, sample):
     """Input that eager refuses must raise. Tracing changes the exception's type and text, so those are not compared."""
 
-    def accepted(run):
-        torch.compiler.reset()
+    def error_of(run):
         try:
             run(sample.tensors)
-        except Exception:
-            return None
-        return "no error was raised"
+        except Exception as error:
+            return error
+        return None
 
-    if accepted(sample):
+    if not (error := error_of(sample)):
         return Verdict("skipped", detail="eager accepts it")
-    if failure := accepted(torch.compile(sample, backend="ipu", fullgraph=True, dynamic=False)):
-        return _blame(case, [sample], failure, accepted(torch.compile(sample, backend="aot_eager", dynamic=False)))
-    return Verdict("right")
+    if error_of(_torch_compiler(case, "ipu")(sample)):
+        return Verdict("right")
+    return _wrong(sample, f"accepted, where eager says: {error}"[:600])

@@ -6,17 +6,20 @@ only those are compared, rounded to integers or written in place.
 
 import random
 import warnings
+from dataclasses import replace
 
 import torch
 
+from tests.oracle import observe
 from tests.programs.program import GLOBALS, Program, names_in
-from tests.programs.templates import ROUNDED, SHARP, SMOOTH, VIEWS, WRITES
+from tests.programs.templates import PRODUCTS, ROUNDED, SHARP, SMOOTH, VIEWS, WRITES
 
 FLOATS = [torch.float32] * 5 + [torch.float64, torch.float16, torch.bfloat16]
-DTYPES = [*FLOATS, torch.int64, torch.int64, torch.int32, torch.uint8, torch.bool]
+WHOLE_TYPES = [torch.int64, torch.int64, torch.int32, torch.uint8, torch.bool]
 # Around each vector width, and with empty dimensions.
 SIZES = [0, 1, 1, 2, 2, 3, 3, 3, 4, 4, 5, 5, 7, 8, 9, 15, 16, 17, 33, 70]
 MOST_ELEMENTS = 50_000
+SHARE_WITH_GRADIENTS = 0.2
 
 
 def generate(seed):
@@ -25,40 +28,61 @@ def generate(seed):
         return _Generator(seed).program()
 
 
+def _differentiated(program):
+    """The program with gradients, if eager can give them."""
+    try:
+        observe(program.function(), program.arguments(), gradients=True)
+    except (RuntimeError, AssertionError):
+        return program
+    return replace(program, gradients=True)
+
+
 class _Generator:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.values = {}
         self.rounded = set()
+        self.inputs = {}
+        self.gradients = self.random.random() < SHARE_WITH_GRADIENTS
+        # Halves would round a gradient at each step, and whether they do is the compiler's choice.
+        self.floats = [dtype for dtype in FLOATS if dtype.itemsize > 2 or not self.gradients]
+        self.dtypes = [*self.floats, *WHOLE_TYPES]
 
     def program(self):
-        inputs, body, chance = {}, {}, self.random.random
+        inputs, body, chance = self.inputs, {}, self.random.random
         shape = self.random.choices(SIZES, k=self.random.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 4]))
         while torch.Size(shape).numel() > MOST_ELEMENTS:
             shape.pop()
-        dtype = self.random.choice(DTYPES)
+        dtype = self.random.choice(self.floats if self.gradients else self.dtypes)
         for _ in range(self.random.randint(1, 3)):
-            self._add_input(inputs, shape, dtype if chance() < 0.7 else self.random.choice(DTYPES))
-        if chance() < 0.15:
+            self._add_input(self._broadcastable(shape), dtype if chance() < 0.7 else self.random.choice(self.dtypes))
+        if chance() < 0.15 and not self.gradients:
             self._try(inputs, VIEWS)
 
         length = self.random.randint(2, 9)
         while len(body) < length:
-            self._try(body, self.random.choices([VIEWS, SMOOTH, SHARP, ROUNDED, WRITES], [4, 6, 3, 1, 4])[0])
+            families = [VIEWS, SMOOTH, PRODUCTS, SHARP, ROUNDED, WRITES]
+            self._try(body, self.random.choices(families, [4, 6, 1, 3, 1, 4])[0])
         read = {name for expression in body.values() for name in names_in(expression)}
-        return Program(inputs, body, tuple(name for name in body if name not in read or chance() < 0.2))
+        program = Program(inputs, body, tuple(name for name in body if name not in read or chance() < 0.2))
+        return _differentiated(program) if self.gradients else program
 
-    def _add_input(self, inputs, shape, dtype):
+    def _broadcastable(self, shape):
         chance = self.random.random
-        if inputs and chance() < 0.4:
-            shape = [1 if chance() < 0.3 else size for size in shape[self.random.randint(0, len(shape)) :]]
-        layout = ""
+        if not self.inputs or chance() < 0.6:
+            return shape
+        return [1 if chance() < 0.3 else size for size in shape[self.random.randint(0, len(shape)) :]]
+
+    def _add_input(self, shape, dtype):
+        chance, layout = self.random.random, ""
         if len(shape) > 1 and chance() < 0.2:
             shape, layout = [*shape[:-2], shape[-1], shape[-2]], ".mT"
         elif shape and chance() < 0.2:
             shape, layout = [*shape[:-1], 2 * shape[-1] + 1], "[..., 1::2]"
         expression = f"data({self.random.randrange(1000)}, {shape}, {dtype}, special={chance() < 0.15}){layout}"
-        self._define(inputs, expression, eval(expression, GLOBALS))
+        if self.gradients and dtype.is_floating_point and (not self.inputs or chance() < 0.8):
+            expression += ".requires_grad_()"
+        return self._define(self.inputs, expression, eval(expression, GLOBALS))
 
     def _try(self, statements, family):
         """Add a statement of this family, unless eager refuses it or its result would not be well defined."""
@@ -66,15 +90,22 @@ class _Generator:
         usable = [
             name
             for name, value in self.values.items()
-            if name not in self.rounded or (family in (VIEWS, SMOOTH) and value.dtype == torch.float32)
+            if name not in self.rounded or (family in (VIEWS, SMOOTH, PRODUCTS) and value.dtype == torch.float32)
         ]
         a, b, c = self.random.choices(usable, weights=range(1, len(usable) + 1), k=3)
         if family is WRITES:
             if _overlaps_itself(self.values[a]):
                 return
             b, c = (f"{name}.clone()" if self._share_memory(a, name) else name for name in (b, c))
-        expression = self.random.choice(family).format(a=a, b=b, c=c, **self._fields(self.values[a]))
+        template, fields = self.random.choice(family), self._fields(self.values[a])
+        if "{w}" in template:
+            if self.values[a].dim() == 0 or self.values[a].shape[-1] * max(SIZES) > MOST_ELEMENTS:
+                return
+            fields["w"] = self._add_input([self.random.choice(SIZES), self.values[a].shape[-1]], self.values[a].dtype)
+        expression = template.format(a=a, b=b, c=c, **fields)
         operands = {name: self.values[name] for name in names_in(expression)}
+        if "@" in expression and len({value.dtype for value in operands.values()}) > 1:
+            return  # Eager refuses this, except by accident when a tensor is empty.
         try:
             result = eval(expression, GLOBALS, {name: value.clone() for name, value in operands.items()})
             exact = family is not ROUNDED and not self.rounded & operands.keys()
@@ -117,8 +148,8 @@ class _Generator:
             "shift": between(-2, 2),
             "number": pick([0, 1, 2, -1, 0.5, -1.5, 2.0]),
             "flag": pick([True, False]),
-            "dtype": pick(DTYPES),
-            "float_dtype": pick(FLOATS),
+            "dtype": pick(self.dtypes),
+            "float_dtype": pick(self.floats),
         }
 
 

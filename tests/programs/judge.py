@@ -8,62 +8,88 @@ from dataclasses import dataclass, field
 import torch
 
 import ipu_dynamo
-from tests.oracle import assert_compiles_faithfully
+from tests.direct import compile_directly
+from tests.oracle import assert_compiles_faithfully, observe
 from tests.programs.generator import generate
 from tests.programs.program import shrink
+
+CAPTURES = ("direct", "static", "dynamic")
+PROGRAMS_PER_GRAPH = 10
 
 
 @dataclass
 class Findings:
     # Each is a shrunk program, with what went wrong.
     disagreements: list[str] = field(default_factory=list)
-    # Seeds of programs that `aot_eager` gets wrong too: the graph is wrong before any backend sees it.
-    miscaptured: list[int] = field(default_factory=list)
+    # The same, for programs that `aot_eager` gets wrong too: the graph is wrong before any backend sees it.
+    miscaptured: list[str] = field(default_factory=list)
     host_ops: Counter = field(default_factory=Counter)
 
 
-def judge(seeds, dynamic=False):
-    programs = {seed: generate(seed) for seed in seeds}
-    fails = functools.partial(failure, backend="ipu", dynamic=dynamic)
-    findings = Findings()
-    with ipu_dynamo.profile() as profile:
-        together = fails(*programs.values())
-    findings.host_ops.update(map(str, profile.host_ops))
-    if not together:
-        return findings
+def judge(seeds, capture):
+    findings, fails = Findings(), functools.partial(failure, backend="ipu", capture=capture)
 
-    def is_our_fault(program):
-        return fails(program) and not failure(program, backend="aot_eager", dynamic=dynamic)
+    def record(title, *programs):
+        if failure(*programs, backend="aot_eager", capture=capture):
+            findings.miscaptured.append(f"{title}, as under aot_eager: {fails(*programs)}\n\n{programs[0]}\n")
+        else:
+            findings.disagreements.append(f"{title}: {fails(*programs)}\n\n{programs[0]}\n")
 
-    for seed, program in programs.items():
-        if not fails(program):
+    for group in _groups({seed: generate(seed) for seed in seeds}):
+        with ipu_dynamo.profile() as profile:
+            together = fails(*group.values())
+        findings.host_ops.update(map(str, profile.host_ops))
+        if not together:
             continue
-        if failure(program, backend="aot_eager", dynamic=dynamic):
-            findings.miscaptured.append(seed)
-        else:
-            smallest = shrink(program, is_our_fault)
-            findings.disagreements.append(f"Seed {seed}: {fails(smallest)}\n\n{smallest}\n")
-    if not findings.disagreements and not findings.miscaptured:
-        if failure(*programs.values(), backend="aot_eager", dynamic=dynamic):
-            findings.miscaptured.extend(seeds)
-        else:
-            findings.disagreements.append(f"Seeds {seeds}, only when compiled together: {together}\n")
+        failing = {seed: program for seed, program in group.items() if len(group) == 1 or fails(program)}
+        for seed, program in failing.items():
+            record(f"Seed {seed}", _smallest(program, capture))
+        if not failing:
+            record(f"Seeds {list(group)}, only when compiled together", *group.values())
     return findings
 
 
-def failure(*programs, backend, dynamic):
-    """What goes wrong, if anything, when the programs are compiled as one graph. That is cheaper than a graph each."""
-    torch.compiler.reset()
+def _groups(programs):
+    """The programs for each graph. Sharing one saves time, but aliased inputs change how a whole graph is called."""
+    yield from ({seed: program} for seed, program in programs.items() if program.has_aliased_inputs)
+    for gradients in (False, True):
+        alike = [(seed, p) for seed, p in programs.items() if p.gradients == gradients and not p.has_aliased_inputs]
+        yield from (dict(alike[i : i + PROGRAMS_PER_GRAPH]) for i in range(0, len(alike), PROGRAMS_PER_GRAPH))
+
+
+def _smallest(program, capture):
+    """Shrink a program, without turning a fault of ours into one of PyTorch's."""
+    is_ours = not failure(program, backend="aot_eager", capture=capture)
+
+    def still_fails(smaller):
+        try:
+            observe(smaller.function(), smaller.arguments(), gradients=smaller.gradients)
+        except (RuntimeError, AssertionError):
+            return False
+        if not failure(smaller, backend="ipu", capture=capture):
+            return False
+        return not (is_ours and failure(smaller, backend="aot_eager", capture=capture))
+
+    return shrink(program, still_fails)
+
+
+def failure(*programs, backend, capture):
+    """What goes wrong, if anything, when the programs are compiled as one graph."""
     functions = [program.function() for program in programs]
 
     def run_all(*arguments):
         return [function(*own) for function, own in zip(functions, arguments)]
 
-    compiler = functools.partial(torch.compile, backend=backend, fullgraph=True, dynamic=dynamic)
+    if capture == "direct":
+        compiler = functools.partial(compile_directly, backend=backend)
+    else:
+        torch.compiler.reset()
+        compiler = functools.partial(torch.compile, backend=backend, fullgraph=True, dynamic=capture == "dynamic")
+    arguments = [program.arguments() for program in programs]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            assert_compiles_faithfully(compiler, run_all, [program.arguments() for program in programs])
+            assert_compiles_faithfully(compiler, run_all, arguments, gradients=programs[0].gradients)
     except Exception as error:
         return f"{type(error).__name__}: {error}"[:600]
     return None

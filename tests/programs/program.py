@@ -34,10 +34,16 @@ class Program:
     inputs: dict[str, str]
     body: dict[str, str]
     outputs: tuple[str, ...]
+    gradients: bool = False
 
     def __str__(self):
         inputs = [f"{name} = {expression}" for name, expression in self.inputs.items()]
-        return "\n".join([self._definition(), "", *inputs, f"assert_matches_eager(program, {', '.join(self.inputs)})"])
+        arguments = ", ".join([*self.inputs, *["gradients=True"] * self.gradients])
+        return "\n".join([self._definition(), "", *inputs, f"assert_matches_eager(program, {arguments})"])
+
+    @property
+    def has_aliased_inputs(self):
+        return any(map(names_in, self.inputs.values()))
 
     def function(self):
         scope = dict(GLOBALS)
@@ -58,7 +64,8 @@ class Program:
                 gone.add(name)
         inputs, body = ({k: v for k, v in part.items() if k not in gone} for part in (self.inputs, self.body))
         read = {name for expression in body.values() for name in names_in(expression)}
-        return Program(inputs, body, tuple(name for name in body if name in self.outputs or name not in read))
+        outputs = tuple(name for name in body if name in self.outputs or name not in read)
+        return Program(inputs, body, outputs, self.gradients)
 
     def smaller(self):
         """Every program that is one step simpler."""

@@ -61,6 +61,16 @@ SMOOTH = [
     "{a}.mT @ {b}",
 ]
 
+# Also smooth. Two tensors seldom fit by chance, so `{w}` is a new input whose last dimension is as long as `{a}`'s.
+PRODUCTS = [
+    "{a} @ {w}.mT",
+    "{w} @ {a}.mT",
+    "F.linear({a}, {w}, {w}[:, 0])",
+    "{a} @ {w}[0]",
+    "{a} @ {a}.mT",
+    "{a}.mT @ {a}",
+]
+
 # These jump, so their operands must be exact.
 SHARP = [
     "{a} < {b}",

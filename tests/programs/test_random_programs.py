@@ -7,10 +7,10 @@ from tests.programs.judge import judge
 from tests.programs.program import Program, shrink
 
 
-@pytest.mark.parametrize("first", range(0, 60, 5))
-def test_random_programs_match_eager(first):
-    findings = judge(range(first, first + 5))
-    assert not findings.disagreements, "\n".join(findings.disagreements)
+@pytest.mark.parametrize("first, capture", [(0, "static"), (10, "static"), (20, "direct"), (30, "direct"), (40, "direct")])
+def test_random_programs_match_eager(first, capture):
+    findings = judge(range(first, first + 10), capture)
+    assert not (failures := findings.disagreements + findings.miscaptured), "\n".join(failures)
     assert not findings.host_ops
 
 
