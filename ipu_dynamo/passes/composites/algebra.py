@@ -39,6 +39,31 @@ def distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
 
 
+def _distance_gradients(gradient: Tensor, differences: Tensor, p: float, norms: Tensor) -> Tensor:
+    """With respect to each of the differences, whose `p`-norms over the last dimension are `norms`."""
+    gradient, norms, signs, sizes = gradient[..., None], norms[..., None], differences.sign(), differences.abs()
+    if p == 0:
+        return torch.zeros_like(differences)
+    if p == 1:
+        return gradient * signs
+    if p == torch.inf:
+        return gradient * signs * (sizes == norms)
+    slopes = differences / norms if p == 2 else signs * (sizes / norms) ** (p - 1)
+    return torch.where((norms == 0) | (sizes == 0), 0, gradient * slopes)
+
+
+@composite(aten._cdist_backward.default)
+def distances_backward(gradient: Tensor, a: Tensor, b: Tensor, p: float, norms: Tensor) -> Tensor:
+    return _distance_gradients(gradient, a.unsqueeze(-2) - b.unsqueeze(-3), p, norms).sum(-2)
+
+
+@composite(aten._pdist_backward.default)
+def pair_distances_backward(gradient: Tensor, x: Tensor, p: float, norms: Tensor) -> Tensor:
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1).unbind()
+    shares = _distance_gradients(gradient, x[first] - x[second], p, norms)
+    return torch.zeros_like(x).index_put([first], shares, accumulate=True).index_put([second], -shares, accumulate=True)
+
+
 @composite(aten._pdist_forward.default)
 def pair_distances(x: Tensor, p: float = 2) -> Tensor:
     if x.shape[-1] == 0:
