@@ -93,6 +93,8 @@ def search_sorted(
     sequence: Lazy, values: Any, right: bool = False, side: str | None = None, sorter: Lazy | None = None, **_: Any
 ) -> Lazy:
     shape, length, dtype = expected().shape, sequence.shape[-1], operand_type()
+    if (sequence.ndim > 1 and sequence.shape[:-1] != shape[:-1]) or (sorter and sorter.shape != sequence.shape):
+        raise Unsupported
     if length == 0:
         return full(shape, 0, torch.int64)
     sequence, order = sequence.keep(), sorter and checked(sorter, length).keep()
@@ -111,6 +113,8 @@ def search_sorted(
 
 @lowers(aten.bucketize.Tensor, aten.bucketize.Scalar)
 def bucketize(values: Any, boundaries: Lazy, **options: Any) -> Lazy:
+    if boundaries.ndim != 1:
+        raise Unsupported
     return search_sorted(boundaries, values, **options)
 
 

@@ -1,13 +1,25 @@
 """Random numbers, as a hash of the element's position. So they fuse, vectorize, and do not depend on the threads."""
 
+import itertools
 import math
 from typing import Any
 
 import torch
 
+from ipu_dynamo.errors import DeviceError
 from ipu_dynamo.lowering.context import Unsupported, current
 from ipu_dynamo.lowering.lazy import Lazy, pointwise
-from ipu_dynamo.lowering.loops.expressions import Expr, apply, as_expr, compute_type, function, sqrt, value_of, where
+from ipu_dynamo.lowering.loops.expressions import (
+    Checked,
+    Expr,
+    apply,
+    as_expr,
+    compute_type,
+    function,
+    sqrt,
+    value_of,
+    where,
+)
 from ipu_dynamo.lowering.loops.indices import Literal, Shape, flatten, product
 from ipu_dynamo.lowering.registry import READS_NOTHING, expected, is_used, lowers
 from ipu_dynamo.lowering.work import REPLICA, SEED
@@ -94,17 +106,40 @@ def _draws(*ops: Any, kind: Any = READS_NOTHING) -> Any:
 
 _draws(aten.rand, aten.rand_like)(lambda _: uniform(*expected()))
 _draws(aten.randn, aten.randn_like)(lambda _: normal(*expected()))
-_draws(aten.normal_functional)(lambda _, mean=0.0, deviation=1.0: normal(*expected()) * deviation + mean)
-_draws(aten.uniform)(lambda _, low=0.0, high=1.0: uniform(*expected()) * (high - low) + low)
+
+
+def _require_order(*values: Any) -> None:
+    """Leave a distribution whose parameters are out of order to eager, which says what is wrong."""
+    numbers = [value for value in values if isinstance(value, (int, float))]
+    if not all(first <= second for first, second in itertools.pairwise(numbers)):
+        raise Unsupported
+
+
+@_draws(aten.normal_functional)
+def normal_like(_: Lazy, mean: Any = 0.0, deviation: Any = 1.0) -> Lazy:
+    _require_order(0, deviation)
+    return normal(*expected()) * deviation + mean
+
+
+@_draws(aten.uniform)
+def uniform_like(_: Lazy, low: Any = 0.0, high: Any = 1.0) -> Lazy:
+    _require_order(low, high)
+    return uniform(*expected()) * (high - low) + low
 
 
 @_draws(aten.bernoulli.p, aten.bernoulli.Tensor, aten.bernoulli.default, kind=None)
 def bernoulli(x: Lazy, probability: Any = None) -> Lazy:
-    return pointwise(lambda draw, p: draw < p, uniform(expected().shape), x if probability is None else probability)
+    probability = x if probability is None else probability
+    _require_order(0, probability, 1)
+    if isinstance(probability, Lazy):
+        code = current().failure(DeviceError, "A probability must be between 0 and 1.")
+        probability = probability.map(Expr.widened).map(lambda p: Checked(p.dtype, p, (p >= 0) & (p <= 1), p, code))
+    return pointwise(lambda draw, p: draw < p, uniform(expected().shape), probability)
 
 
 def _integers(*bounds: Any) -> Lazy:
     low, high = bounds if len(bounds) == 2 else (0, bounds[0])
+    _require_order(low + 1, high)
     return _wide_bits(expected().shape).map(lambda bits: apply("remainder", bits, high - low) + low)
 
 

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ipu_dynamo.passes.composites.table import composite
+from ipu_dynamo.torch_internals import OpOverload, decomposition_table
 
 aten = torch.ops.aten
 
@@ -51,6 +53,23 @@ def resize(x: Tensor, shape: Sequence[int], memory_format: torch.memory_format |
     if not x.is_contiguous() or memory_format not in (None, torch.contiguous_format):
         return NotImplemented
     return aten.constant_pad_nd(x.flatten(), (0, math.prod(shape) - x.numel())).view(shape)
+
+
+def _register_strict(op: OpOverload) -> None:
+    """Torch's decomposition broadcasts and converts the source and wraps negative indices. Eager refuses all three."""
+
+    @composite(op)
+    def strict(x: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Tensor:
+        shape, source_shape = (list(torch.atleast_1d(tensor).shape) for tensor in (x, source))
+        shape[dim] = index.numel()
+        if shape != source_shape or x.dtype != source.dtype or index.dtype not in (torch.int32, torch.int64):
+            return NotImplemented
+        torch._assert_async((index >= 0).all(), f"The indices of {op.overloadpacket.__name__} must not be negative.")
+        return decomposition_table[op](x, dim, index, source, **options)
+
+
+_register_strict(aten.index_add.default)
+_register_strict(aten.index_copy.default)
 
 
 @composite(aten.index_reduce.default)

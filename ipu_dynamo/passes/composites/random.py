@@ -31,7 +31,9 @@ def normal(
 
 @composite(aten.multinomial.default)
 def multinomial(weights: Tensor, count: int, replacement: bool = False, generator: Any = None) -> Tensor:
-    if generator is not None or count <= 0 or (count > weights.shape[-1] and not replacement):
+    if generator is not None or weights.dim() not in (1, 2) or not weights.is_floating_point():
+        return NotImplemented
+    if count <= 0 or (count > weights.shape[-1] and not replacement):
         return NotImplemented
     weights = weights.double()
     is_valid = ((weights >= 0) & (weights < torch.inf)).all() & (weights.sum(-1) > 0).all()
