@@ -13,6 +13,7 @@ from ipu_dynamo.compiler import compile_graph, decomposition_table
 from ipu_dynamo.device.function import DeviceFunction
 from ipu_dynamo.lowering.functions import Choices
 from ipu_dynamo.lowering.sizes import FUNCTIONS, SYMBOLIC_TYPES
+from ipu_dynamo.miscaptures import guard_miscaptures
 from ipu_dynamo.passes.checkpoints import save_random_draws
 from ipu_dynamo.passes.rematerialize import rematerialize
 from ipu_dynamo.passes.signature import drop_effect_tokens
@@ -87,7 +88,7 @@ def _through_aot_autograd(module: fx.GraphModule, example_inputs: Sequence[Any],
         decompositions=decomposition_table(),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
-    return unwrapped or wrapped
+    return unwrapped or guard_miscaptures(module, example_inputs, wrapped)
 
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:

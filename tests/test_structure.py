@@ -16,7 +16,7 @@ LAYERS = [
     ["program", "passes", "storage", "nodes", "shared_ops"],
     ["lowering", "control_flow", "hardware", "recomputation"],
     ["device", "attention", "recurrent"],
-    ["compiler", "replacements", "retrace", "segments"],
+    ["compiler", "miscaptures", "replacements", "retrace", "segments"],
     ["backend", "estimation"],
     ["report"],
 ]

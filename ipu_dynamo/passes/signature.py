@@ -58,6 +58,8 @@ def extract_signature(graph: fx.Graph, first_saved: int | None, relaid: Collecti
     owners = {node: storage_owner(node) for node in returned if _is_tensor(node)}
     visible = {owners[node] for node in returned[:first_saved] if _is_tensor(node)}
     sharers = Counter(owners[node] for node in returned if _is_tensor(node))
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    written = {storage_owner(copy.args[1]) for copy in copies}
     results: dict[fx.Node, int] = {}
 
     def describe(node: Any) -> Any:
@@ -67,13 +69,15 @@ def extract_signature(graph: fx.Graph, first_saved: int | None, relaid: Collecti
         if owner in inputs and owner.name not in relaid:
             return Output(node.name, meta, True, inputs[owner], owner.meta["val"])
         is_free = owner not in visible and not meta.is_complex()
-        if is_free or (sharers[owner] == 1 and _is_dense(meta) and not meta.is_conj()):
+        # AOT autograd makes a view of a changed input anew, and may take its offset from the tensor that we return.
+        needs_offset = owner in written and _hint(meta.storage_offset()) != 0
+        if is_free or (sharers[owner] == 1 and _is_dense(meta) and not meta.is_conj() and not needs_offset):
             owner = node  # nothing else can see the rest of the owner, so it need not be computed
         return Output(node.name, meta, False, results.setdefault(owner, len(results)), owner.meta["val"], is_free)
 
     outputs = [describe(node) for node in returned]
     writes = {}
-    for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
+    for copy in copies:
         copy.target = aten.copy.default
         writes[inputs[copy.args[0]]] = results.setdefault(copy, len(results))
     graph.output_node().args = (list(results),)
@@ -126,7 +130,8 @@ def anchor_strided_views(graph: fx.Graph) -> None:
             raise CompileError(f"as_strided's view is out of bounds for its tensor.\n  {user_source(node)}")
         owner = storage_owner(node.args[0])
         if owner.meta["val"].dtype == node.meta["val"].dtype:
-            node.args, node.kwargs = (owner, *node.args[1:3]), {}
+            offset = node.meta["val"].storage_offset() - owner.meta["val"].storage_offset()
+            node.args, node.kwargs = (owner, *node.args[1:3], offset), {}
 
 
 def leaves_its_owner(node: fx.Node) -> bool:

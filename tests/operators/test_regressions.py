@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from ipu_dynamo import miscaptures
 from tests.oracle import assert_matches_eager
 
 
@@ -50,3 +52,87 @@ def test_attention_refuses_fewer_values_than_keys():
     attend = torch.compile(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, backend="ipu")
     with pytest.raises(RuntimeError, match=r"shape \[1, 2, 3, 8\], and should have \[1, 2, 5, 8\]"):
         attend(torch.ones(1, 2, 4, 8), torch.ones(1, 2, 5, 8), torch.ones(1, 2, 3, 8))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: x.index_add(0, torch.tensor([0, 1]), x[0]),
+        lambda x: x.index_add(0, torch.tensor([0, -1]), x),
+        lambda x: x.index_copy(0, torch.tensor([0, -1]), x),
+        lambda x: torch.bucketize(x, x),
+        lambda x: torch.multinomial(x.long(), 1),
+        lambda x: x.uniform_(3, -1),
+        lambda x: torch.bernoulli(x * 2),
+        lambda x: x.bernoulli_(1.5),
+    ],
+)
+def test_what_eager_refuses_and_fake_tensors_accept(program):
+    for run in (program, torch.compile(program, backend="ipu", fullgraph=True)):
+        with pytest.raises((RuntimeError, IndexError, ValueError)):
+            run(torch.ones(2, 2))
+
+
+def test_a_returned_view_of_overlapping_arguments():
+    def program(whole, flat):
+        return flat.sign(), whole.neg_().unfold(0, 2, 3)
+
+    whole = torch.randn(2, 2, 3)
+    assert_matches_eager(program, whole, whole.view(-1, 2), host_ops=[miscaptures.HOST_CALL])
+
+
+def test_arguments_that_overlap_differently_on_a_later_call():
+    def program(target, source):
+        return target.mul_(2) + source
+
+    compiled = torch.compile(program, backend="ipu", fullgraph=True)
+    for start in (1, 2, 1):
+        ours, theirs = torch.arange(8.0), torch.arange(8.0)
+        results = compiled(ours[:4], ours[start : start + 4]), program(theirs[:4], theirs[start : start + 4])
+        torch.testing.assert_close((results[0], ours), (results[1], theirs))
+
+
+def test_a_returned_argument_beside_one_that_gains_a_gradient():
+    def program(x, gains, cleared):
+        return gains[1].copy_(x.sum()), cleared.amin(0), cleared.zero_()
+
+    arguments = torch.randn(2, requires_grad=True), torch.randn(2), torch.randn(3)
+    assert_matches_eager(program, *arguments, gradients=True, host_ops=[miscaptures.HOST_CALL])
+
+
+def test_a_returned_view_of_a_changed_argument_keeps_its_offset():
+    assert_matches_eager(lambda x: x.add_(1)[x.shape[0] - 2 :], torch.randn(5, 3), dynamic=True)
+
+
+@pytest.mark.parametrize("p", [0, 0.5, 1, 2, 3, torch.inf])
+def test_gradients_of_distances(p):
+    a = torch.randn(4, 3)
+    b = torch.cat([torch.randn(2, 2, 3), a[:1].expand(2, 1, 3)], 1)
+    assert_matches_eager(lambda a, b: (torch.cdist(a, b, p), F.pdist(a, p)), a, b, gradients=True)
+
+
+@pytest.mark.parametrize(
+    "rank, mode, padding, align_corners",
+    [
+        (2, "bilinear", "zeros", False),
+        (2, "bilinear", "reflection", True),
+        (2, "nearest", "reflection", False),
+        (3, "bilinear", "border", False),
+    ],
+)
+def test_gradients_of_grid_sample(rank, mode, padding, align_corners):
+    x, grid = torch.randn(2, 3, *range(3, 3 + rank)), torch.randn(2, *[4] * rank, rank) * 2
+    assert_matches_eager(lambda x, grid: F.grid_sample(x, grid, mode, padding, align_corners), x, grid, gradients=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_strided_views_that_differ_only_in_their_offsets(dynamic):
+    def program(x):
+        y = x * 2
+        return y[1:].as_strided([4], [1]) - y[2:].as_strided([4], [1]) * y.as_strided([4], [1], x.shape[0] - 4)
+
+    assert_matches_eager(program, torch.randn(8), dynamic=dynamic)
+
+
+def test_a_strided_view_of_a_changed_argument_with_gaps():
+    assert_matches_eager(lambda x: x.copy_(x.flip(0)).as_strided([2], [4], 2) + 1, torch.randn(8)[::2])

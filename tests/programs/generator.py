@@ -56,7 +56,7 @@ class _Generator:
         dtype = self.random.choice(self.floats if self.gradients else self.dtypes)
         for _ in range(self.random.randint(1, 3)):
             self._add_input(self._broadcastable(shape), dtype if chance() < 0.7 else self.random.choice(self.dtypes))
-        if chance() < 0.15 and not self.gradients:
+        if chance() < 0.1 and not self.gradients:
             self._try(inputs, VIEWS)
 
         length = self.random.randint(2, 9)

@@ -21,7 +21,7 @@ PROGRAMS_PER_GRAPH = 10
 class Findings:
     # Each is a shrunk program, with what went wrong.
     disagreements: list[str] = field(default_factory=list)
-    # The same, for programs that `aot_eager` gets wrong too: the graph is wrong before any backend sees it.
+    # Programs that `aot_eager` gets wrong too: the graph is wrong before any backend sees it.
     miscaptured: list[str] = field(default_factory=list)
     host_ops: Counter = field(default_factory=Counter)
 
@@ -30,10 +30,11 @@ def judge(seeds, capture):
     findings, fails = Findings(), functools.partial(failure, backend="ipu", capture=capture)
 
     def record(title, *programs):
+        text = "\n\n".join([str(fails(*programs)), *map(str, programs)])
         if failure(*programs, backend="aot_eager", capture=capture):
-            findings.miscaptured.append(f"{title}, as under aot_eager: {fails(*programs)}\n\n{programs[0]}\n")
+            findings.miscaptured.append(f"{title}, as under aot_eager: {text}\n")
         else:
-            findings.disagreements.append(f"{title}: {fails(*programs)}\n\n{programs[0]}\n")
+            findings.disagreements.append(f"{title}: {text}\n")
 
     for group in _groups({seed: generate(seed) for seed in seeds}):
         with ipu_dynamo.profile() as profile:
@@ -45,6 +46,9 @@ def judge(seeds, capture):
         for seed, program in failing.items():
             record(f"Seed {seed}", _smallest(program, capture))
         if not failing:
+            for seed in list(group):
+                if fails(*(program for other, program in group.items() if other != seed)):
+                    del group[seed]
             record(f"Seeds {list(group)}, only when compiled together", *group.values())
     return findings
 
@@ -58,19 +62,17 @@ def _groups(programs):
 
 
 def _smallest(program, capture):
-    """Shrink a program, without turning a fault of ours into one of PyTorch's."""
-    is_ours = not failure(program, backend="aot_eager", capture=capture)
+    """Shrink a fault of ours, without turning it into one of PyTorch's."""
 
-    def still_fails(smaller):
+    def is_our_fault(smaller):
         try:
             observe(smaller.function(), smaller.arguments(), gradients=smaller.gradients)
         except (RuntimeError, AssertionError):
             return False
-        if not failure(smaller, backend="ipu", capture=capture):
-            return False
-        return not (is_ours and failure(smaller, backend="aot_eager", capture=capture))
+        fails = functools.partial(failure, smaller, capture=capture)
+        return fails(backend="ipu") and not fails(backend="aot_eager")
 
-    return shrink(program, still_fails)
+    return shrink(program, is_our_fault) if is_our_fault(program) else program
 
 
 def failure(*programs, backend, capture):

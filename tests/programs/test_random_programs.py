@@ -2,16 +2,19 @@
 
 import pytest
 
+from ipu_dynamo import miscaptures
 from tests.programs.generator import generate
 from tests.programs.judge import judge
 from tests.programs.program import Program, shrink
 
 
-@pytest.mark.parametrize("first, capture", [(0, "static"), (10, "static"), (20, "direct"), (30, "direct"), (40, "direct")])
+@pytest.mark.parametrize(
+    "first, capture", [(0, "static"), (10, "static"), (20, "direct"), (30, "direct"), (40, "direct")]
+)
 def test_random_programs_match_eager(first, capture):
     findings = judge(range(first, first + 10), capture)
     assert not (failures := findings.disagreements + findings.miscaptured), "\n".join(failures)
-    assert not findings.host_ops
+    assert findings.host_ops.keys() <= {miscaptures.HOST_CALL}
 
 
 def test_a_seed_fixes_the_program():

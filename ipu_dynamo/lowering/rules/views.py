@@ -8,9 +8,9 @@ from torch import fx
 
 from ipu_dynamo.lowering.context import Unsupported, current
 from ipu_dynamo.lowering.host import eager_order
-from ipu_dynamo.lowering.lazy import Lazy, replaced, stored
+from ipu_dynamo.lowering.lazy import Lazy, assign, full, replaced, stored
 from ipu_dynamo.lowering.loops.expressions import index_of, maximum, value_of, where
-from ipu_dynamo.lowering.loops.indices import Index, Shape, is_nonnegative
+from ipu_dynamo.lowering.loops.indices import Index, Shape, dot, is_nonnegative
 from ipu_dynamo.lowering.registry import VIEWS, expected, lowers, wrap_dims
 from ipu_dynamo.lowering.sizes import to_index, to_shape
 from ipu_dynamo.lowering.work import View
@@ -140,16 +140,26 @@ def unfold(x: Lazy, dim: int, size: Index, step: Index) -> Lazy:
     )
 
 
+def _laid_out_like(x: Lazy, traced: torch.Tensor) -> View:
+    strides, view = to_shape(traced.stride()), x.store_dense(eager_order(traced))
+    if view.layout() == view.with_(strides=strides).layout():
+        return view
+    span = 1 + dot([extent - 1 for extent in x.shape], strides)
+    with_gaps = View(current().allocate((span,), x.dtype).buffer, x.shape, strides)
+    assign(with_gaps, x)
+    return with_gaps
+
+
 @lowers(aten.as_strided)
 def as_strided(x: Lazy, shape: Shape, strides: Shape, *_: Any) -> Lazy:
     """`x` owns the storage. It is laid out as eager has it, since the strides refer to that layout."""
     node = current().node
     assert isinstance(node.args[0], fx.Node)
+    if 0 in shape:
+        return full(shape, 0, x.dtype)
     owner, view = node.args[0].meta["val"], x.as_view()
     eager = View(view.buffer, x.shape, to_shape(owner.stride())) if view else None
     if view is None or eager is None or view.layout() != eager.layout():
-        view = x.store_dense(eager_order(owner))
-        if view.layout() != view.with_(strides=to_shape(owner.stride())).layout():
-            raise Unsupported
+        view = _laid_out_like(x, owner)
     offset = to_index(node.meta["val"].storage_offset() - owner.storage_offset())
     return stored(View(view.buffer, tuple(shape), tuple(strides), view.offset + offset))
