@@ -136,3 +136,9 @@ def test_strided_views_that_differ_only_in_their_offsets(dynamic):
 
 def test_a_strided_view_of_a_changed_argument_with_gaps():
     assert_matches_eager(lambda x: x.copy_(x.flip(0)).as_strided([2], [4], 2) + 1, torch.randn(8)[::2])
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (37,)])
+def test_a_sign_copied_in_float64_and_stored_as_half(shape):
+    x, sign = torch.randn(2, *shape, dtype=torch.float64).unbind()
+    assert_matches_eager(lambda x, sign: x.copysign(sign).half(), x, sign)

@@ -69,7 +69,8 @@ def _cast(f: Function, node: Apply, value: Value) -> Value:
     if source == torch.float16:
         return f.convert("fpext", f.convert("bitcast", value, "half"), element)
     if dtype == torch.float16:
-        return f.convert("bitcast", f.convert("fptrunc", value, "half"), element)
+        # Unfenced, LLVM may narrow a float64 operand straight to half, by a library call that nothing provides.
+        return f.convert("bitcast", f.convert("fptrunc", f.intrinsic("arithmetic.fence", value), "half"), element)
     if source.is_floating_point and dtype.is_floating_point:
         return f.convert("fpext" if dtype == torch.float64 else "fptrunc", value, element)
     if dtype.is_floating_point:

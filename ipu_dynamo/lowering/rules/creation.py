@@ -23,7 +23,7 @@ lowers(aten.new_full, kind=READS_NOTHING)(lambda _, __, value, **___: _filled(va
 lowers(aten.scalar_tensor)(lambda value, **_: _filled(value))
 lowers(aten.ones, aten.ones_like, aten.new_ones, kind=READS_NOTHING)(lambda *_, **__: _filled(1))
 lowers(
-    *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero),
+    *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor),
     *(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided, aten.empty_permuted),
     kind=READS_NOTHING,
 )(lambda *_, **__: _filled(0))
