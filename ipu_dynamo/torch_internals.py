@@ -46,6 +46,7 @@ __all__ = [
     "empty_strided",
     "forward_metadata",
     "is_composite",
+    "is_surely",
     "is_weight",
     "latest_value",
     "lazy_graph_modules",
@@ -96,6 +97,13 @@ def python_text(expression: Any) -> str:
     from torch.utils._sympy.printers import PythonPrinter
 
     return PythonPrinter().doprint(expression)
+
+
+def is_surely(condition: Any) -> bool:
+    """Whether a condition on sizes holds for all their values. It adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
 
 
 def size_hint(size: Any) -> int:

@@ -5,12 +5,22 @@ import operator
 from torch import fx
 
 from ipu_dynamo import debug
+from ipu_dynamo.passes.attention import find_attention
 from ipu_dynamo.passes.rematerialize import rematerialize
 from ipu_dynamo.passes.signature import anchor_strided_views
 from ipu_dynamo.passes.simplify import drop_copies, fold_constants, merge_duplicates, remove_dead_code
 from ipu_dynamo.torch_internals import LazyGraphModule
 
-PIPELINE = (anchor_strided_views, drop_copies, fold_constants, merge_duplicates, rematerialize, remove_dead_code)
+PIPELINE = (
+    anchor_strided_views,
+    drop_copies,
+    fold_constants,
+    merge_duplicates,
+    remove_dead_code,
+    find_attention,
+    rematerialize,
+    remove_dead_code,
+)
 
 
 def duplicate(module: fx.GraphModule) -> fx.GraphModule:

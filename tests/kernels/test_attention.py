@@ -1,7 +1,8 @@
+import pytest
 import torch
 
 from ipu_dynamo.primitives import ops
-from tests.kernels.cases import FLOAT_TYPES, extent, seeded
+from tests.kernels.cases import FLOAT_TYPES, extent, kinds, seeded
 
 aten = torch.ops.aten
 
@@ -51,3 +52,48 @@ def test_dropout_in_attention_is_the_same_mask_in_both_directions(dice, run_guar
     expected = [out, *torch.autograd.grad(out, exact, upstream.double())]
     scale = max(x.abs().max().item() for x in expected)
     torch.testing.assert_close([x.double() for x in ours], expected, rtol=0, atol=5e-6 * scale)
+
+
+SPELLINGS = {
+    "added mask": lambda s, hidden: s / 4 + torch.where(hidden, -1e4, 0.0).to(s.dtype),
+    "filled mask": lambda s, hidden: (s * 0.25).masked_fill(hidden, -torch.inf),
+    "capped": lambda s, hidden: (s / 8).tanh() * 3,
+}
+
+
+@seeded(6)
+def test_attention_that_a_model_spells_out_is_one_kernel(dice, check_kernel):
+    queries, keys, features = (extent(dice, 70) + 16 for _ in range(3))
+    dtype = dice.choice(FLOAT_TYPES[3:6])
+    heads, spelling = dice.choice([(2, 3), (3,), (2, 1, 2)]), SPELLINGS[dice.choice(list(SPELLINGS))]
+    q, k, v = (torch.randn(*heads, length, features, dtype=dtype) / 3 for length in (queries, keys, keys))
+
+    def attend(q, k, v, hidden):
+        return spelling(q @ k.mT, hidden).softmax(-1) @ v
+
+    program = check_kernel(attend, q, k, v, torch.rand(queries, keys) < 0.3, symbolic=dice.random() < 0.3)
+    assert "attention" in kinds(program) and "product" not in kinds(program)
+
+
+def test_a_spelled_out_row_with_no_key_is_nan_as_in_eager(run_guarded):
+    def attend(q, hidden):
+        return (q @ q.mT).masked_fill(hidden, -torch.inf).softmax(-1) @ q
+
+    q, hidden = torch.randn(2, 20, 16) / 4, torch.ones(20, 20).triu().bool()
+    (ours,), program = run_guarded(attend, q, hidden)
+    assert "attention" in kinds(program) and ours[:, 0].isnan().all()
+    torch.testing.assert_close(ours, attend(q, hidden), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda s: s.softmax(1),
+        lambda s: s.mT.softmax(-1),
+        lambda s: s.view(2, 10, 40).softmax(-1).view(2, 20, 20),
+        lambda s: (s - s.roll(1, 0)).softmax(-1),
+        lambda s: (s * torch.ones(3, 1, 1, 1)).softmax(-1),
+    ],
+)
+def test_what_only_looks_like_attention(weights, check_kernel):
+    check_kernel(lambda q, k, v: weights(q @ k.mT) @ v, *(torch.randn(2, 20, 16) / 2 for _ in range(3)))

@@ -57,3 +57,11 @@ def test_bfloat16_of_even_depth_which_some_cpus_multiply_in_pairs(dice, check_ke
     rows, depth, columns, start = extent(dice, 320) + 8, 2 * extent(dice, 1000), extent(dice, 200), dice.randint(0, 2)
     a, b = (tensor(dice, *shape, dtype=torch.bfloat16) for shape in ((rows, depth + start), (depth, columns)))
     check_kernel(lambda a, b: a[:, start:] @ b, a, b, frozen=dice.choice([(), (1,)]))
+
+
+@seeded(6)
+def test_a_shallow_product_whose_epilogue_runs_on_registers(dice, check_kernel):
+    columns, depth, dtype = extent(dice, 100) + 8, extent(dice, 128) + 1, dice.choice(FLOAT_TYPES)
+    rows = 33000 // columns + dice.randint(0, 9)
+    args = [tensor(dice, *shape, dtype=dtype) for shape in ((columns,), (rows, depth), (depth, columns))]
+    check_kernel(lambda bias, a, b: torch.addmm(bias, a, b).relu(), *args, frozen=(2,))

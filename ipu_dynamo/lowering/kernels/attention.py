@@ -14,6 +14,7 @@ from ipu_dynamo.lowering.loops.expressions import (
     Buffer,
     Expr,
     Load,
+    Local,
     Operand,
     apply,
     constant,
@@ -47,11 +48,17 @@ class AttentionInputs(Node):
     query: Expr
     key: Expr
     value: Expr
-    mask: Expr | None  # added to the scores
-    scale: Expr
+    score: Expr  # in terms of `product_of(dtype)`
+    scale: Expr  # its slope, for the gradient
     is_causal: bool
     shape: TileShape
     dropout: Expr | None = None  # each weight's factor: zero, or what makes up for the zeros
+    is_safe: bool = True  # a row with every key masked gives zeros, not NaN
+
+
+def product_of(dtype: torch.dtype) -> Local:
+    """Stands for the product of a query and a key."""
+    return Local(dtype, "product")
 
 
 class _Head:
@@ -129,9 +136,7 @@ class _Head:
         return self.k.shorter(self.keys, first + count) if self.inputs.is_causal else self.keys
 
     def score(self, product: Expr, query: Index, key: Index) -> Expr:
-        score = product * self.inputs.scale
-        if self.inputs.mask is not None:
-            score += self.at(self.inputs.mask, query, key)
+        score = substitute(self.at(self.inputs.score, query, key), {product_of(self.dtype): product})
         if self.inputs.is_causal:
             score = where(value_of(key).to(torch.int32) <= value_of(query).to(torch.int32), score, -math.inf)
         return score
@@ -198,14 +203,13 @@ class Attention(KernelWork):
             k.store(scores.buffer, start + visible + lane(lanes), -math.inf)
         folded = [fold_lanes("larger", peak, width) for width, peak in peaks.items()]
         peak = apply("larger", folded[0], folded[-1])
-        peak = k.let(where(peak.eq(-math.inf), 0.0, peak))
+        peak = k.let(where(peak.eq(-math.inf), 0.0, peak) if self.problem.is_safe else peak)
 
         sums = k.variable(constant(0, head.dtype), lanes)
         for key, _ in k.vector_loop(round_up(visible, lanes), lanes):
             weight = k.let(function("exp_of_nonpositive", scores.buffer[start + key] - peak))
             k.store(scores.buffer, start + key, head.dropped(weight, query, key))
             k.assign(sums, sums + weight)
-        # A row with every key masked gives zeros, as in eager.
         total = fold_lanes("add", sums, lanes)
         total = k.let(where(total.eq(0.0), 1.0, total))
         if self.is_trained:

@@ -13,6 +13,7 @@ import torch
 
 from ipu_dynamo.lowering.kernels.packing import pack_panel
 from ipu_dynamo.lowering.kernels.register_tile import DOT_COLUMNS, PAIR, Block, Left, dot_rows, multiply
+from ipu_dynamo.lowering.kernels.shallow import is_shallow, tile_sums
 from ipu_dynamo.lowering.kernels.statements import WithEpilogue, run_statements
 from ipu_dynamo.lowering.kernels.tiling import DOT, LOCAL, PACKED, Tiling
 from ipu_dynamo.lowering.llvm.target import Target
@@ -78,7 +79,7 @@ class Product(WithEpilogue):
         batch, row_block, column_block = (k.pinned(index) for index in (batch, row_block, column_block))
         block = _Block(k, self, batch, row_block * tiling.row_block, column_block * tiling.column_block)
         block.sum()
-        if block.plain_result is None:
+        if block.plain_result is None and not block.finishes_in_registers:
             block.finish()
         return axes.batch.extent * row_blocks * column_blocks
 
@@ -95,6 +96,9 @@ class _Block:
         self.rows = k.block_length(first_row, self.tiling.row_block, self.axes.row.extent)
         self.columns = k.block_length(first_column, self.tiling.column_block, self.axes.column.extent)
         self.plain_result = self._plain_result()
+        is_simple = self.tiling.mode == PACKED and self.tiling.depth_block is None and not self.tiling.stages_left
+        is_light = self.plain_result is None and work.statement_cost() <= _LIGHT_EPILOGUE
+        self.finishes_in_registers = is_simple and is_light and is_shallow(*extents(self.axes.parts[1:]))
         # The padding keeps a stride that is a power of two from piling a tile's rows into one cache set.
         width = self.tiling.column_block
         stride = width + 16 * (width % 256 == 0) + DOT_COLUMNS * (self.tiling.mode == DOT)
@@ -191,6 +195,9 @@ class _Block:
         if mode == DOT:
             dot_rows(k, shape, left, self._in_place(0, 0, self.first_column, axes.column), self.columns, self.sums)
             return
+        if self.finishes_in_registers:
+            self._multiply_and_finish(left)
+            return
         depth, (first_run, first_step) = (left.runs, left.steps), self._depth_start(number)
         if self.tiling.stages_left:
             left = self._staged(left, most_depth)
@@ -209,6 +216,20 @@ class _Block:
             ahead = self._fetchable(*self._following(number, position, panels)) if mode in (LOCAL, PACKED) else None
             out = Block(self.sums.buffer, self.sums.start + position * shape.columns, self.sums.stride)
             multiply(k, shape, left, panel, out, is_less(0, number), ahead)
+
+    def _multiply_and_finish(self, left: Left) -> None:
+        k, axes, shape = self.k, self.axes, self.tiling.shape
+        with k.loops((ceil_divide(self.rows, shape.rows), ceil_divide(self.columns, shape.columns))) as (down, across):
+            top, edge = down * shape.rows, across * shape.columns
+            panel = self._panel(0, self.first_column + edge)
+            for height in k.blocks(self.first_row // shape.rows + down, shape.rows, axes.row.extent):
+                for width in k.blocks(self.first_column // shape.columns + across, shape.columns, axes.column.extent):
+                    for row, column, total in tile_sums(k, shape.lanes, left, panel, top, (height, width)):
+                        self._run_epilogue(top + row, edge + column, total)
+
+    def _run_epilogue(self, row: Index, column: Index, total: Expr) -> None:
+        at = dict(zip(self.work.result_axes, (self.batch, self.first_row + row, self.first_column + column)))
+        run_statements(self.k, self.work.statements, at, {self.work.sums: total})
 
     def _following(self, number: Index, position: Index, panels: Index) -> tuple[Index, Index]:
         """The depth block and first column of the panel that this thread is likely to need next."""
@@ -246,12 +267,9 @@ class _Block:
         return Block(self._memory_of(first), first.index, stride_along(right.index, strided) or 0)
 
     def finish(self) -> None:
-        k, axes, width = self.k, self.axes, self.tiling.shape.lanes
+        k, width = self.k, self.tiling.shape.lanes
         if self.work.statement_cost() <= _LIGHT_EPILOGUE and self.columns % (2 * width) == 0:
             width *= 2
         with k.loop(self.rows) as row:
             for column, _ in k.vector_loop(self.columns, width):
-                at = {axes.batch: self.batch, axes.row: self.first_row + row, axes.column: self.first_column + column}
-                run_statements(
-                    k, self.work.statements, at, {self.work.sums: self.sums.buffer[row * self.sums.stride + column]}
-                )
+                self._run_epilogue(row, column, self.sums.buffer[row * self.sums.stride + column])

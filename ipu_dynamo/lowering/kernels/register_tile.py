@@ -140,10 +140,10 @@ def _multiply_routine(
     cursor = k.variable(where(is_less(0, fetching), ahead, address_of(panel_buffer)))
 
     for number, first, height in _each_tile(k, tiles, least, taller, shape.rows):
-        tile = _Tile(k, shape, left, panel, first, height)
+        tile = Tile(k, shape, left, panel, first, height)
         advance = k.let(where(is_less(number, fetching), pace, 0))
         with k.loop(runs) as run:
-            k.assign(tile.offset, run_offsets[run] * dtype.itemsize)
+            tile.start_run(run)
             rounds = steps // _UNROLL if height >= shape.rows - 1 or height == 1 else 0
             if rounds != 0:
                 with k.loop(rounds) as turn:
@@ -158,7 +158,9 @@ def _multiply_routine(
     return k
 
 
-class _Tile:
+class Tile:
+    """Sums in registers, by row and column, for `height` rows from the `first`."""
+
     def __init__(self, k: Kernel, shape: TileShape, left: Left, panel: Block, first: Index, height: int) -> None:
         self.k, self.left, self.panel, self.first = k, left, panel, first
         self.columns = [vector * shape.lanes + lane(shape.lanes) for vector in range(shape.vectors)]
@@ -166,6 +168,9 @@ class _Tile:
         self.rows = [k.let(address_of(left.buffer, k.read(left.row_offsets[first + i]))) for i in range(height)]
         self.offset = k.variable(value_of(0))  # in bytes, along each row
         self.sums = {(i, j): k.variable(constant(0, dtype), shape.lanes) for i in range(height) for j in self.columns}
+
+    def start_run(self, run: Index) -> None:
+        self.k.assign(self.offset, self.left.run_offsets[run] * self.left.buffer.dtype.itemsize)
 
     def advance(self, depth: Index, steps: int) -> None:
         k, dtype = self.k, self.left.buffer.dtype
@@ -179,7 +184,7 @@ class _Tile:
                 start = (depth + first + step) * self.panel.stride
                 weights = {j: k.let(self.panel.buffer[start + j].widened()) for j in self.columns}
                 for (i, j), total in self.sums.items():
-                    k.assign(total, _multiply_add(rows[i][step], weights[j], total))
+                    k.assign(total, _multiply_add(rows[i][step * self.left.step_stride], weights[j], total))
             k.assign(self.offset, offset + together * stride)
 
     def finish(self, out: Block, accumulate: Expr) -> None:

@@ -6,19 +6,23 @@ from typing import Any
 import torch
 
 from ipu_dynamo.lowering.context import Unsupported, current
-from ipu_dynamo.lowering.kernels.attention import Attention, AttentionGradient, AttentionInputs
-from ipu_dynamo.lowering.kernels.statements import is_adjacent_along
+from ipu_dynamo.lowering.kernels.attention import Attention, AttentionGradient, AttentionInputs, product_of
+from ipu_dynamo.lowering.kernels.statements import forward, is_adjacent_along
 from ipu_dynamo.lowering.kernels.tiling import choose_tile
 from ipu_dynamo.lowering.lazy import Lazy, require_shape, stored
 from ipu_dynamo.lowering.loops.expressions import Expr, as_expr, compute_type, function, loads_in, sqrt, where
-from ipu_dynamo.lowering.loops.indices import Axis, Index, axes_for, extents, positions, typical
+from ipu_dynamo.lowering.loops.indices import Axis, Index, axes_for, extents, positions, product, typical
 from ipu_dynamo.lowering.reduce import reduce, total
 from ipu_dynamo.lowering.registry import READS_MEMORY, lowers
+from ipu_dynamo.lowering.rules.matmul import batched_matmul
+from ipu_dynamo.lowering.rules.normalization import safe_weights, softmax
 from ipu_dynamo.lowering.rules.random import seeded_uniform
+from ipu_dynamo.passes.attention import weigh_values
 from ipu_dynamo.primitives import ops
 
 aten = torch.ops.aten
 
+_FEWEST = 16  # queries, keys and features that fill the kernel's tiles
 _HEADS_INSIDE = (0, 2, 1, 3)  # the layout in which the next projection reads its input
 
 
@@ -54,10 +58,12 @@ def _problem(query: Lazy, key: Lazy, value: Lazy, mask: Lazy | None, is_causal: 
     b, h, q, k, f = positions(axes)
     key, value = (_for_each_query_head(x.keep(), heads) for x in (key, value))
     dtype = compute_type(query.dtype)
-    added = mask and _along_keys(mask).expand((batches, heads, queries, key.shape[2]))[b, h, q, k].to(dtype)
+    score = product_of(dtype) * _scale(query, scale)
+    if mask is not None:
+        score += _along_keys(mask).expand((batches, heads, queries, key.shape[2]))[b, h, q, k].to(dtype)
     shape = choose_tile(48, max(min(typical(features), typical(key.shape[2])), 1), dtype, current().target)
     elements = query.keep()[b, h, q, f], key[b, h, k, f], value[b, h, k, f]
-    return AttentionInputs(axes, *elements, added, _scale(query, scale), is_causal, shape)  # type: ignore[arg-type]
+    return AttentionInputs(axes, *elements, score, _scale(query, scale), is_causal, shape)  # type: ignore[arg-type]
 
 
 def _require_plain(query: Lazy, key: Lazy, value: Lazy, dropout: float = 0.0) -> None:
@@ -89,6 +95,31 @@ def attention_with_dropout(
 ) -> tuple[Lazy, Lazy]:
     _require_plain(query, key, value)
     return _attend(query, _dropping(_problem(query, key, value, mask, is_causal, scale), seed, dropout))
+
+
+@lowers(weigh_values, kind=READS_MEMORY)
+def spelled_out_attention(scores: Lazy, values: Lazy, is_safe: bool, products: Lazy, query: Lazy, key: Lazy) -> Lazy:
+    """If the scores follow from the products alone, element by element, nothing reads those and they are dropped."""
+    batches, queries, keys = shape = (values.shape[0], *scores.shape[-2:])
+    fits = products.shape == shape and query.shape[2] == values.shape[2] and query.dtype == values.dtype
+    if fits and min(map(typical, (queries, keys, query.shape[2]))) >= _FEWEST and 0 not in shape:
+        heads = (product(scores.shape[:-3]), product(scores.shape[-3:-2]))
+        q, k, v, raw = (x.reshape((*heads, *x.shape[1:])) for x in (query, key.permute([0, 2, 1]), values, products))
+        problem = _problem(q, k, v, None, False, 1.0)
+        at = positions(problem.axes[:4])
+        score = _in_terms_of(scores.reshape(raw.shape)[at].to(problem.scale.dtype), raw[at])
+        if score is not None and compute_type(scores.dtype) == problem.scale.dtype:
+            return _attend(q, problem.with_(score=score, is_safe=is_safe))[0].reshape((batches, queries, v.shape[3]))
+    weights = safe_weights(scores, scores.ndim - 1) if is_safe else softmax(scores, -1, False)
+    return batched_matmul(weights.to(values.dtype).reshape(shape), values)
+
+
+def _in_terms_of(score: Expr, raw: Expr) -> Expr | None:
+    """The score with `product_of` in place of the load of its own product, unless it reads another."""
+    own = loads_in(raw)[0]
+    if len(loads_in(raw)) > 1 or [load for load in loads_in(score) if load.buffer is own.buffer] != [own]:
+        return None
+    return forward(score, {own.buffer: product_of(compute_type(own.dtype)).to(own.dtype)})
 
 
 def _dropping(problem: AttentionInputs, seed: Lazy, probability: float) -> AttentionInputs:

@@ -38,8 +38,12 @@ def softmax(x: Lazy, dim: int, half_to_float: bool) -> Lazy:
 
 @lowers(aten._safe_softmax)
 def safe_softmax(x: Lazy, dim: int, dtype: Any = None) -> Lazy:
-    """A row that is masked throughout gives zeros."""
-    x, dims = _wide(x.to(expected().dtype)), wrap_dims(dim, x.ndim)
+    return safe_weights(x.to(expected().dtype), dim)
+
+
+def safe_weights(x: Lazy, dim: int) -> Lazy:
+    """A softmax in which a row that is masked throughout gives zeros."""
+    x, dims = _wide(x), wrap_dims(dim, x.ndim)
     weights = _exp(x - _peak(x, dims).map(lambda peak: where(peak.eq(-math.inf), 0.0, peak))).keep()
     return weights * total(weights, dims).map(lambda value: where(value.eq(0.0), 0.0, 1.0 / value))
 
