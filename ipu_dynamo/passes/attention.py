@@ -25,7 +25,7 @@ def find_attention(graph: fx.Graph) -> None:
         softmax, values = _before_reshapes(node.args[0]), node.args[1]
         if softmax.target not in _SOFTMAXES or _is_shared(softmax) or not _is_along_rows(softmax, node.args[0]):
             continue
-        product = _product_behind(softmax.args[0], _LONGEST_CHAIN)
+        product = _product_behind(softmax.all_input_nodes[0], _LONGEST_CHAIN)
         if product is not None:
             node.target = weigh_values
             node.args = softmax.args[0], values, softmax.target is aten._safe_softmax.default, product, *product.args

@@ -119,5 +119,7 @@ def _is_cheap(node: fx.Node) -> bool:
     node = node.all_input_nodes[0] if node.target is operator.getitem else node
     if node.target in (aten.native_layer_norm.default, aten._to_copy.default):
         return True
-    is_pointwise = isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
-    return is_pointwise and node.target.namespace == "aten" and not is_random(node)
+    op = node.target
+    return (
+        isinstance(op, OpOverload) and op.namespace == "aten" and torch.Tag.pointwise in op.tags and not is_random(node)
+    )

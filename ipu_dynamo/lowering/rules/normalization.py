@@ -175,7 +175,7 @@ def batch_norm_backward(
     return gradient * scale, moment * inverse, bias_gradient
 
 
-def _over_groups(x: Lazy, groups: int) -> Lazy:
+def _over_groups(x: Lazy, groups: Index) -> Lazy:
     """The mean over each group of a value for each channel, as `[batch, group, 1]`."""
     return mean(x.reshape((x.shape[0], groups, x.shape[1] // groups)), [2]).keep()
 

@@ -63,9 +63,11 @@ def lifetimes(tasks: Sequence[Task]) -> dict[Buffer, Lifetime]:
 def place(spans: dict[Buffer, Lifetime]) -> tuple[dict[Buffer, Index], Index]:
     """The offsets, and the total size. Buffers of run-time size go after the others, sharing only with equals."""
     static = {buffer: span for buffer, span in spans.items() if isinstance(buffer.size, int)}
-    offsets, end = _place_static(static)
-    if end > _CACHED_BYTES:
-        offsets, end = min((offsets, end), _place_largest_first(static), key=lambda plan: plan[1])
+    plans = [_place_static(static)]
+    if plans[0][1] > _CACHED_BYTES:
+        plans.append(_place_largest_first(static))
+    end: Index
+    offsets, end = min(plans, key=lambda plan: plan[1])
     slots: defaultdict[Index, list[list[Index]]] = defaultdict(list)  # by size: [offset, when it is free]
     for buffer, span in sorted(spans.items(), key=lambda item: item[1].first):
         if buffer not in offsets:
@@ -78,7 +80,7 @@ def place(spans: dict[Buffer, Lifetime]) -> tuple[dict[Buffer, Index], Index]:
     return offsets, end
 
 
-def _place_static(spans: dict[Buffer, Lifetime]) -> tuple[dict[Buffer, Index], Index]:
+def _place_static(spans: dict[Buffer, Lifetime]) -> tuple[dict[Buffer, Index], int]:
     """Best fit in order of first use, which also hands out the memory that is most likely still in cache."""
     events = sorted(
         ((time, is_end, -size_in_bytes(buffer), number, buffer)
@@ -105,7 +107,7 @@ def _place_static(spans: dict[Buffer, Lifetime]) -> tuple[dict[Buffer, Index], I
     return offsets, end
 
 
-def _place_largest_first(spans: dict[Buffer, Lifetime]) -> tuple[dict[Buffer, Index], Index]:
+def _place_largest_first(spans: dict[Buffer, Lifetime]) -> tuple[dict[Buffer, Index], int]:
     """Each buffer at the lowest free address. This leaves fewer holes where a few buffers dwarf the rest."""
     buffers = sorted(spans, key=lambda buffer: -typical(size_in_bytes(buffer)))
     firsts, lasts, sizes = np.array([(spans[b].first, spans[b].last, size_in_bytes(b)) for b in buffers]).T
