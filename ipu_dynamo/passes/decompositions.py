@@ -17,7 +17,7 @@ _EXTRA = (
     *(aten._batch_norm_with_update_functional, aten._batch_norm_no_update, aten.batch_norm_backward),
     *(aten.addmv, aten.linalg_vector_norm, aten.dist, aten.ldexp, aten.tril_indices, aten.triu_indices),
     *(aten.narrow_copy, aten.permute_copy, aten.unbind_copy, aten.view_copy, aten.as_strided_copy),
-    *(aten.exponential, aten.cauchy, aten.geometric, aten.log_normal, aten.rrelu_with_noise_backward),
+    *(aten.exponential, aten.cauchy, aten.log_normal, aten.rrelu_with_noise_backward),
 )
 
 

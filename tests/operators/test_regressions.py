@@ -100,6 +100,21 @@ def test_a_returned_argument_beside_one_that_gains_a_gradient():
     assert_matches_eager(program, *arguments, gradients=True, host_ops=[miscaptures.HOST_CALL])
 
 
+@pytest.mark.parametrize("view", [lambda x: x.unfold(0, 2, 3)[1:], lambda x: x.expand(1, 8)])
+def test_a_write_through_a_view_keeps_the_rest_of_its_base(view):
+    x = torch.tensor([1, torch.inf] * 4)
+    assert_matches_eager(lambda x: view(x).fill_(2).sum(), x, host_ops=[miscaptures.HOST_CALL])
+
+
+def test_a_write_beside_an_expanded_view_is_still_generated():
+    assert_matches_eager(lambda x: (x.add_(1).expand(2, 8) * 2).relu_(), torch.randn(8))
+
+
+def test_whole_geometric_draws():
+    draws = torch.compile(lambda x: x.geometric_(0.25), backend="ipu")(torch.zeros(20_000, dtype=torch.int64))
+    assert (draws.min().item(), draws.double().mean().item()) == (1, pytest.approx(4, abs=0.1))
+
+
 def test_a_returned_view_of_a_changed_argument_keeps_its_offset():
     assert_matches_eager(lambda x: x.add_(1)[x.shape[0] - 2 :], torch.randn(5, 3), dynamic=True)
 

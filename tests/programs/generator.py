@@ -104,7 +104,8 @@ class _Generator:
             fields["w"] = self._add_input([self.random.choice(SIZES), self.values[a].shape[-1]], self.values[a].dtype)
         expression = template.format(a=a, b=b, c=c, **fields)
         operands = {name: self.values[name] for name in names_in(expression)}
-        if "@" in expression and len({value.dtype for value in operands.values()}) > 1:
+        dtypes = {value.dtype for value in operands.values()}
+        if (family is PRODUCTS or "@" in expression) and (len(dtypes) > 1 or torch.bool in dtypes):
             return  # Eager refuses this, except by accident when a tensor is empty.
         try:
             result = eval(expression, GLOBALS, {name: value.clone() for name, value in operands.items()})

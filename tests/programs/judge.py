@@ -29,18 +29,22 @@ class Findings:
 def judge(seeds, capture):
     findings, fails = Findings(), functools.partial(failure, backend="ipu", capture=capture)
 
+    def counted(*programs, capture=capture):
+        with ipu_dynamo.profile() as profile:
+            result = fails(*programs, capture=capture)
+        findings.host_ops.update(map(str, profile.host_ops))
+        return result
+
     def record(title, *programs):
         text = "\n\n".join([str(fails(*programs)), *map(str, programs)])
-        if failure(*programs, backend="aot_eager", capture=capture):
-            findings.miscaptured.append(f"{title}, as under aot_eager: {text}\n")
-        else:
+        if not failure(*programs, backend="aot_eager", capture=capture):
             findings.disagreements.append(f"{title}: {text}\n")
+        # The backend needs Dynamo's graph to see some of AOT autograd's faults coming.
+        elif capture != "direct" or counted(*programs, capture="static"):
+            findings.miscaptured.append(f"{title}, as under aot_eager: {text}\n")
 
     for group in _groups({seed: generate(seed) for seed in seeds}):
-        with ipu_dynamo.profile() as profile:
-            together = fails(*group.values())
-        findings.host_ops.update(map(str, profile.host_ops))
-        if not together:
+        if not counted(*group.values()):
             continue
         failing = {seed: program for seed, program in group.items() if len(group) == 1 or fails(program)}
         for seed, program in failing.items():

@@ -16,11 +16,11 @@ from ipu_dynamo.lowering.sizes import to_index, to_shape
 from ipu_dynamo.lowering.work import View
 from ipu_dynamo.primitives import ops
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 
 
-@lowers(aten.alias, aten.clone, aten.detach, aten.lift_fresh_copy, aten.lift_fresh, kind=VIEWS)
-def identity(x: Lazy, **_: Any) -> Lazy:
+@lowers(aten.alias, aten.clone, aten.detach, aten.lift_fresh_copy, aten.lift_fresh, prims.copy_strided, kind=VIEWS)
+def identity(x: Lazy, *_: Any, **__: Any) -> Lazy:
     return x
 
 

@@ -1,5 +1,6 @@
 """Random ops, in terms of uniform draws."""
 
+import math
 from typing import Any
 
 import torch
@@ -27,6 +28,14 @@ def normal(
     if tensors:
         size, dtype = torch.broadcast_shapes(*(tensor.shape for tensor in tensors)), tensors[0].dtype
     return (torch.randn(size, dtype=dtype) * deviation + mean).to(dtype or torch.get_default_dtype())
+
+
+@composite(aten.geometric.default)
+def geometric(x: Tensor, p: float, generator: Any = None) -> Tensor:
+    """Torch's decomposition draws in the result's dtype, which may be an integer."""
+    if generator is not None or not 0 < p < 1 or x.dtype == torch.bool:
+        return NotImplemented
+    return (torch.log1p(-torch.rand_like(x, dtype=torch.float64)) / math.log1p(-p)).floor().to(x.dtype) + 1
 
 
 @composite(aten.multinomial.default)
