@@ -49,6 +49,8 @@ class Lowering:
         self.origin = Origin()
         self.node: fx.Node  # the one being lowered
         self._numbers = itertools.count()
+        # Random ops are counted apart from buffers, so that what they draw does not depend on what is stored.
+        self.draws = itertools.count()
 
     @property
     def depth(self) -> int:

@@ -217,3 +217,20 @@ def test_the_example_learns_the_digits_without_the_host():
     with ipu_dynamo.profile() as profile:
         assert popart_digits.main(epochs=5) > 0.95
     assert not profile.host_ops
+
+
+def test_recomputation_changes_no_dropout_mask():
+    builder = popart.Builder()
+    hidden = builder.addInputTensor("FLOAT", [8, 6], "x")
+    for layer in range(4):
+        product = builder.aiOnnx.matmul([hidden, builder.addInitializedInputTensor(floats(6, 6), f"w{layer}")])
+        (hidden,) = builder.aiOnnx.dropout([builder.aiOnnx.tanh([product])], 1, 0.2)
+        hidden = builder.aiOnnx.concat(builder.aiOnnx.split([hidden], 2, 1, [1, 5])[::-1], 1)
+    loss, inputs = builder.aiGraphcore.l1loss([hidden], 1.0), {"x": floats(8, 6)}
+
+    def gradient(mode):
+        session = ready(builder, [GRADIENT + "w0"], loss, autoRecomputation=mode)
+        session.setRandomSeed(1)
+        return run(session, inputs)[GRADIENT + "w0"]
+
+    assert_close(gradient(popart.RecomputationType.RecomputeAll), gradient(popart.RecomputationType.NoRecompute))

@@ -44,7 +44,7 @@ def _new_key() -> Lazy:
     """A key that differs for each op, call, loop iteration and replica."""
     lowering = current()
     key = value_of(SEED.index).to(torch.uint64)
-    for atom in (Literal(lowering.number()), REPLICA, *lowering.counters):
+    for atom in (Literal(next(lowering.draws)), REPLICA, *lowering.counters):
         key = _absorb(key, value_of(atom.index))
     return Lazy((), torch.int64, lambda _: key.to(torch.int64)).keep()
 
