@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ipu_dynamo.storage.atomic import replacing
-from ipu_dynamo.storage.forms import POSITIVE, check
+from ipu_dynamo.storage.forms import POSITIVE, check, require
 
 _VERSION = 1
 _MODEL, _INFO, _SAVED = "model", "session_info.json", ".saved"
@@ -83,6 +83,8 @@ def _read_array(path: Path) -> np.ndarray:
     with path.open("rb") as file:
         try:
             archive = np.load(file, allow_pickle=False)
-            return archive[archive.files[0]]
+            array = archive[archive.files[0]]
+            require(isinstance(array, np.ndarray), "it holds no array")
+            return array
         except Exception as error:  # What a bad file raises depends on where the damage is.
             raise ValueError(f"{path} is damaged: {error}") from None
