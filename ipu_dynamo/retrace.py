@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ipu_dynamo import attention
 from ipu_dynamo.passes.signature import storage_owner
 from ipu_dynamo.passes.simplify import remove_dead_code
+from ipu_dynamo.replacements import attention
 from ipu_dynamo.torch_internals import (
     FakeTensor,
     LazyGraphModule,

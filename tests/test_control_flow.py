@@ -10,7 +10,7 @@ from ipu_dynamo.compiler import capture, compile_plan
 from ipu_dynamo.control_flow import cond, repeat, scan, while_loop
 from ipu_dynamo.errors import CompileError
 from ipu_dynamo.plan import Plan, State
-from ipu_dynamo.recurrent import RecurrentLoops
+from ipu_dynamo.replacements.recurrent import RecurrentLoops
 
 higher_order = torch.ops.higher_order
 

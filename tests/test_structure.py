@@ -15,8 +15,8 @@ LAYERS = [
     ["collector", "errors", "debug", "plan", "primitives", "supported", "torch_internals", "training"],
     ["program", "passes", "storage", "nodes", "shared_ops"],
     ["lowering", "control_flow", "hardware", "recomputation"],
-    ["device", "attention", "recurrent"],
-    ["compiler", "miscaptures", "replacements", "retrace", "segments"],
+    ["device", "replacements"],
+    ["compiler", "miscaptures", "retrace", "segments"],
     ["backend", "estimation"],
     ["report"],
 ]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
-from ipu_dynamo.recurrent import REPLACEMENTS
+from ipu_dynamo.replacements.recurrent import REPLACEMENTS
 from ipu_dynamo.torch_internals import outside_capture, pytree
 
 _READS_A_VALUE = (Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__)

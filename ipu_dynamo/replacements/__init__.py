@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from ipu_dynamo import attention, recurrent
+from ipu_dynamo.replacements import attention, recurrent
 
 __all__ = ["REPLACEMENTS", "replace_calls"]
 
