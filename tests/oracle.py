@@ -99,7 +99,9 @@ def observe(program, args, calls=1, gradients=False, compiler=lambda program: pr
         with torch.set_grad_enabled(gradients):
             seen = {"output": run(*args), "inputs": inputs, "state": state()}
         if gradients:
-            seen["gradients"] = gradients_of(seen["output"], [*inputs, *state().values()])
+            # An input that was written to may now be an intermediate, whose gradient no compiled graph exposes.
+            leaves = [tensor for tensor in (*inputs, *state().values()) if tensor.is_leaf]
+            seen["gradients"] = gradients_of(seen["output"], leaves)
         observations.append(tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), seen))
     return observations
 

@@ -5,12 +5,12 @@ import json
 import logging
 import random
 import sys
-from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
 from tests.isolation import run_isolated
 from tests.operators.cases import DTYPES, MODES, MODULES, OPERATORS, Case, all_cases
+from tests.operators.page import page, shares
 from tests.operators.verdicts import Verdict, judge
 
 LOG_VERSION = 1
@@ -40,52 +40,6 @@ def read_log(path):
     return {Case(**entry["case"]): Verdict(**entry["verdict"]) for entry in entries if entry["version"] == LOG_VERSION}
 
 
-def shares(verdicts):
-    groups = defaultdict(list)
-    for case, verdict in verdicts.items():
-        groups["modules" if case.name in MODULES else "operators", case.dtype, case.mode].append(verdict)
-    lines = ["| Entries | Dtype | Check | Run | Captured | Right | Crashed | Wholly generated |", "|---" * 8 + "|"]
-    for (kind, dtype, mode), group in groups.items():
-        captured = [verdict for verdict in group if verdict.status != "skipped"]
-        right = [verdict for verdict in captured if verdict.status == "right"]
-        crashed = sum(verdict.status == "crashed" for verdict in captured)
-        generated = "-" if mode == "errors" else _share(sum(not verdict.host_ops for verdict in right), len(captured))
-        cells = [kind, dtype, mode, len(group), len(captured), _share(len(right), len(captured)), crashed, generated]
-        lines.append("| " + " | ".join(map(str, cells)) + " |")
-    return "\n".join(lines)
-
-
-def page(verdicts, samples):
-    plain = {case.name: v for case, v in verdicts.items() if case == Case(case.name) and v.status == "right"}
-    faults = [f"- `{case}`: {v.status}" for case, v in verdicts.items() if v.status in ("wrong", "crashed")]
-    hosted = [f"| `{name}` | {', '.join(f'`{op}`' for op in v.host_ops)} |" for name, v in plain.items() if v.host_ops]
-    paragraphs = [
-        "# Operators",
-        "An operator that has no generated kernel runs in eager PyTorch as a host call, and is counted in "
-        "`ipu_dynamo.profile().host_ops`.",
-        f"`scripts/sweep --page` wrote this page from PyTorch's `op_db` and `module_db`, "
-        f"on {f'up to {samples}' if samples else 'all'} samples of each entry. "
-        "An entry is captured if the `aot_eager` backend matches eager on one of them with no graph break, "
-        "and right if we match on all such samples. Of random and uninitialized results, only shapes and dtypes are "
-        "compared. `strided` uses non-contiguous inputs, `dynamic` symbolic sizes, and `errors` input that must raise.",
-        "Run counts the entries that were tried. Where a sweep was stopped early, they are a seeded random choice.",
-        shares(verdicts),
-        "## Known to differ from eager",
-        "Among equal values, `topk`, `kthvalue`, `mode` and an unstable `sort` may return other indices than eager "
-        "does. PyTorch leaves that choice open.",
-        "\n".join(faults) or "None of the cases above.",
-        "## With a host call, in float32",
-        "\n".join(["| Entry | Left to the host |", "|---|---|", *hosted]),
-        "## Wholly generated, in float32",
-        ", ".join(f"`{name}`" for name, verdict in plain.items() if not verdict.host_ops),
-    ]
-    return "\n\n".join(paragraphs) + "\n"
-
-
-def _share(part, whole):
-    return f"{part} ({part / whole:.1%})" if whole else "0"
-
-
 def main():
     arguments = parse_arguments()
     logging.disable(logging.ERROR)  # PyTorch logs a traceback for each sample that is meant to fail.
@@ -109,7 +63,7 @@ def main():
     verdicts = {case: verdicts[case] for case in cases if case in verdicts}
     print(shares(verdicts))
     if arguments.page:
-        arguments.page.write_text(page(verdicts, arguments.samples))
+        arguments.page.write_text(page(verdicts))
     return any(verdict.status in ("wrong", "crashed") for verdict in verdicts.values())
 
 

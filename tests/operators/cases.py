@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from torch.testing._internal import common_methods_invocations
 from torch.testing._internal.common_modules import module_db
 from torch.testing._internal.common_utils import noncontiguous_like
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 OPERATORS = {op.full_name: op for op in common_methods_invocations.op_db}
 MODULES = {module.name: module for module in module_db}
 DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "bool")
-MODES = ("values", "strided", "gradients", "dynamic", "errors")
+MODES = ("values", "strided", "gradients", "dynamic", "extremes", "errors")
+EXTREMES = (0.0, 1e-30, 0.5, 1.0, 2.0, 3.0, 100.0, 1e30, torch.inf, torch.nan)
 
 # Some entries have thousands of samples, and making one takes a tenth as long as checking it.
 CANDIDATES_PER_SAMPLE = 12
@@ -40,10 +42,14 @@ class Case:
     def applies(self):
         dtype = getattr(torch, self.dtype)
         if self.name in MODULES:
-            return dtype in MODULES[self.name].dtypes and self.mode != "errors"
+            return dtype in MODULES[self.name].dtypes and self.mode not in ("extremes", "errors")
         op = OPERATORS[self.name]
         if self.mode == "errors":
             return op.error_inputs_func is not None and dtype == torch.float32
+        if self.mode == "extremes" and not (
+            isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo) and dtype == torch.float32
+        ):
+            return False
         if self.mode == "gradients":
             return op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes("cpu")
         return dtype in op.supported_dtypes("cpu")
@@ -71,6 +77,8 @@ class Case:
         op = OPERATORS[self.name]
         if self.mode == "errors":
             samples = (error.sample_input for error in op.error_inputs_func(op, "cpu"))
+        elif self.mode == "extremes":
+            samples = [_extreme_sample(op)]
         else:
             samples = op.sample_inputs_func(op, "cpu", getattr(torch, self.dtype), self.mode == "gradients")
         return ((op.get_op, (sample.input, *sample.args), sample.kwargs) for sample in samples)
@@ -116,6 +124,15 @@ class Together(nn.ModuleList):
 
     def forward(self, *tensors):
         return [sample(own) for sample, own in zip(self, tensors)]
+
+
+def _extreme_sample(op):
+    """An elementwise operator on every one of `EXTREMES`, or on every pair."""
+    values = torch.tensor([*EXTREMES, *(-value for value in EXTREMES)])
+    if isinstance(op, BinaryUfuncInfo):
+        return SampleInput(*(grid.contiguous() for grid in torch.meshgrid(values, values, indexing="ij")))
+    usual = next(iter(op.sample_inputs_func(op, "cpu", torch.float32, False)))
+    return SampleInput(values, args=usual.args, kwargs=usual.kwargs)
 
 
 def _leaf(tensor, strided):

@@ -37,3 +37,7 @@ def test_polynomials_of_each_degree(family):
     x, degrees = torch.linspace(-1.5, 1.5, 25, dtype=torch.float64), torch.arange(-2, 30)[:, None]
     polynomial = getattr(special, family)
     assert_matches_eager(lambda x, degrees: polynomial(x, degrees), x, degrees)
+
+
+def test_trigamma_vanishes_at_infinity():
+    assert_matches_eager(lambda x: x.polygamma(1), torch.tensor([1e30, torch.inf]))

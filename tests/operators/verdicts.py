@@ -23,6 +23,7 @@ class Verdict:
     status: str
     host_ops: list[str] = field(default_factory=list)
     detail: str = ""
+    samples: int = 0  # how many were asked for, or 0 for all
 
 
 def judge(case, count=0):
@@ -39,8 +40,8 @@ def judge(case, count=0):
     host_ops = sorted({op for verdict in verdicts for op in verdict.host_ops})
     for status in ("wrong", "right", "skipped"):
         if details := [verdict.detail for verdict in verdicts if verdict.status == status]:
-            return Verdict(status, host_ops, "\n".join(filter(None, details)))
-    return Verdict("skipped", detail="no samples")
+            return Verdict(status, host_ops, "\n".join(filter(None, details)), count)
+    return Verdict("skipped", detail="no samples", samples=count)
 
 
 def _judge_together(case, samples):

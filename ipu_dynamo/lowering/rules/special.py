@@ -85,7 +85,7 @@ def polygamma(order: int, x: Lazy) -> Lazy:
 
     def reflect(x: Expr, value: Expr) -> Expr:
         sine = function("sin", x * math.pi)
-        return where(x < 0.5, math.pi**2 / (sine * sine) - value, value)
+        return where(x < 0.5, math.pi**2 / (sine * sine) - value, where(x.eq(math.inf), 0.0, value))
 
     return pointwise(reflect, x, _zeta(_wide(2), x.map(lambda x: where(x < 0.5, 1 - x, x))))
 
