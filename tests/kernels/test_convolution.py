@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.kernels.cases import FLOAT_TYPES, kinds, seeded, tensor
+from tests.kernels.cases import FLOAT_TYPES, extent, kinds, seeded, tensor
 
 aten = torch.ops.aten
 
@@ -70,3 +70,16 @@ def test_a_half_precision_residual_is_not_computed_again_by_every_later_block(ru
         return max(step.flops for step in program.steps)
 
     assert blocks(8) == blocks(3)
+
+
+@seeded(5)
+def test_depthwise_with_a_wide_filter(dice, check_kernel):
+    count, channels, dtype = dice.choice([1, 2, 2]), extent(dice, 70) + 1, dice.choice(FLOAT_TYPES)
+    taps, stride, dilation = ([dice.choice(each) for _ in range(count)] for each in ([4, 5, 7], [1, 1, 2], [1, 1, 2]))
+    space = [tap * step + dice.randint(0, 20) for tap, step in zip(taps, dilation)]
+    forward, _ = with_gradients(stride, [tap // 2 for tap in taps], dilation, False, channels)
+    x, w = (
+        tensor(dice, 2, channels, *space, dtype=dtype),
+        tensor(dice, channels * dice.choice([1, 1, 2]), 1, *taps, dtype=dtype),
+    )
+    assert "depthwise" in kinds(check_kernel(lambda x, w: forward(x, w).relu(), x, w))

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ import torch
 from ipu_dynamo.lowering import pairs, winograd
 from ipu_dynamo.lowering.context import Unsupported, current
 from ipu_dynamo.lowering.contract import contract
+from ipu_dynamo.lowering.kernels.depthwise import Depthwise
+from ipu_dynamo.lowering.kernels.statements import Statement
 from ipu_dynamo.lowering.lazy import Lazy, assign, full, stored
 from ipu_dynamo.lowering.loops.expressions import Expr, compute_type
-from ipu_dynamo.lowering.loops.indices import Index, Shape, ceil_divide, dot, product, typical
+from ipu_dynamo.lowering.loops.indices import Index, Shape, axes_for, ceil_divide, dot, positions, product, typical
 from ipu_dynamo.lowering.reduce import reduce, total
 from ipu_dynamo.lowering.registry import READS_MEMORY, expected, lowers
 from ipu_dynamo.lowering.windows import Window, channels_last, windows_of, with_halo
@@ -22,6 +25,7 @@ aten = torch.ops.aten
 
 _SHORT_RUN = 8  # a run of fewer steps costs more to start than to do
 _UNROLLED_TAPS = 49
+_STRIP_TAPS = range(4, 32)  # in a row of a depthwise filter; with fewer, the weights all stay in registers anyway
 
 
 def _windows(outputs: Shape, taps: Shape, stride: Any, padding: Any, dilation: Any) -> list[Window]:
@@ -68,16 +72,28 @@ def _channels_second(x: Lazy) -> Lazy:
 
 
 def _depthwise(patches: Lazy, weight: Lazy, multiplier: Index) -> Lazy:
-    """Each channel has its own filters, so this is an elementwise loop with vectors along the channels."""
+    """Each channel has its own filters, so there is no product to make, and vectors run along the channels."""
     count, outs = weight.ndim - 2, weight.shape[0]
     filters = stored(weight.to(patches.dtype).store_dense([*range(2, weight.ndim), 1, 0]))
     shape = (patches.shape[0], outs, *patches.shape[2:])
 
-    def element(index: Shape) -> Expr:
-        return patches[(index[0], index[1] // multiplier, *index[2:])] * filters[(index[1], 0, *index[2 + count :])]
+    def factors(index: Shape) -> tuple[Expr, Expr]:
+        return patches[(index[0], index[1] // multiplier, *index[2:])], filters[(index[1], 0, *index[2 + count :])]
 
-    sums = reduce(Lazy(shape, patches.dtype, element), range(2 + count, len(shape)), "add", _UNROLLED_TAPS)
-    return sums.reshape(shape[: 2 + count])
+    if isinstance(shape[1 + count], int) and shape[-1] in _STRIP_TAPS:
+        return _in_strips(shape, factors, patches.dtype)
+    products = Lazy(shape, patches.dtype, lambda index: operator.mul(*factors(index)))
+    return reduce(products, range(2 + count, len(shape)), "add", _UNROLLED_TAPS).reshape(shape[: 2 + count])
+
+
+def _in_strips(shape: Shape, factors: Callable[[Shape], tuple[Expr, Expr]], dtype: torch.dtype) -> Lazy:
+    """`shape` is `[batch, channel, *outputs, *taps]`."""
+    lowering, axes, ndim = current(), axes_for(shape, "d"), 1 + len(shape) // 2
+    result, sums = lowering.allocate(shape[:ndim], dtype, channels_last(ndim)), lowering.stand_in(dtype)
+    store = Statement(result[positions(axes[:ndim])], sums[0])
+    ordered = tuple(axes[dim] for dim in channels_last(ndim))
+    lowering.add(Depthwise((store,), sums, ordered, axes[ndim:], *factors(positions(axes))))
+    return stored(result)
 
 
 def _phase(window: Window, phase: int, inputs: Index) -> tuple[Window, list[int]]:

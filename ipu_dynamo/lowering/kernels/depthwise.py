@@ -1,0 +1,63 @@
+"""A convolution in which each channel has its own filter, with a fused epilogue. Vectors run along the channels.
+
+A strip of neighbouring outputs is summed together, so that they share the loads of both inputs and weights.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ipu_dynamo.lowering.kernels.statements import WithEpilogue, run_statements
+from ipu_dynamo.lowering.llvm.target import Target
+from ipu_dynamo.lowering.loops.builder import Kernel
+from ipu_dynamo.lowering.loops.expressions import Expr, constant, fma
+from ipu_dynamo.lowering.loops.indices import Axis, Index, ceil_divide, extents, product, typical, unflatten
+from ipu_dynamo.lowering.loops.nodes import substitute
+
+_LONGEST_STRIP = 8  # sums in flight, enough for two FMA units
+_HEAVY_EPILOGUE = 16  # is not worth repeating in the code for every output of a long strip
+
+
+class Depthwise(WithEpilogue):
+    axes: tuple[Axis, ...]  # the batch, the outputs in each dimension, and the channel
+    taps: tuple[Axis, ...]
+    patch: Expr
+    weight: Expr
+
+    @property
+    def result_axes(self) -> tuple[Axis, ...]:
+        return self.axes
+
+    def operations(self) -> Index:
+        return product(extents(self.axes)) * (2 * product(extents(self.taps)) + self.statement_cost())
+
+    def emit(self, k: Kernel, tile: Index, target: Target) -> Index:
+        *leading, column, channel = self.axes
+        longest = _LONGEST_STRIP // (2 if self.statement_cost() > _HEAVY_EPILOGUE else 1)
+        length = -(-typical(column.extent) // -(-typical(column.extent) // longest))
+        grid = (*extents(leading), ceil_divide(column.extent, length))
+        *point, strip = map(k.pinned, unflatten(tile, grid))
+        for count in k.blocks(strip, length, column.extent):
+            for position, width in k.vector_loop(channel.extent, target.lanes(self.sums.dtype)):
+                here = dict(zip(leading, point)) | {channel: position}
+                places = [here | {column: strip * length + offset} for offset in range(typical(count))]
+                for place, total in zip(places, self._sums(k, places, width)):
+                    run_statements(k, self.statements, place, {self.sums: total})
+        return product(grid)
+
+    def _sums(self, k: Kernel, places: list[dict[Axis, Index]], width: int) -> list[Expr]:
+        *outer, last = self.taps
+        totals = [k.variable(constant(0, self.sums.dtype), width) for _ in places]
+        with k.loops(extents(outer)) as point:
+            uses = defaultdict(list)
+            for tap in range(typical(last.extent)):
+                taps = dict(zip(outer, point)) | {last: tap}
+                weight = k.let(substitute(self.weight, places[0] | taps))
+                for place, total in zip(places, totals):
+                    uses[substitute(self.patch, place | taps)].append((weight, total))
+            # Each input is used up at once, which leaves the registers to the sums and the weights.
+            for load, pairs in uses.items():
+                value = k.let(load)
+                for weight, total in pairs:
+                    k.assign(total, fma(value, weight, total))
+        return list(totals)
