@@ -13,7 +13,8 @@ FRONT_ENDS = ["poptorch", "popart", "popxl", "popxl_addons", "popdist"]
 # Each part may import those on the rows above it.
 LAYERS = [
     ["collector", "errors", "debug", "plan", "primitives", "supported", "torch_internals", "training"],
-    ["program", "passes", "storage", "nodes", "shared_ops"],
+    ["nodes"],
+    ["program", "passes", "storage", "shared_ops"],
     ["lowering", "control_flow", "hardware", "recomputation"],
     ["device", "replacements"],
     ["compiler", "miscaptures", "retrace", "segments"],

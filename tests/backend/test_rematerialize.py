@@ -60,6 +60,24 @@ def test_a_value_is_not_made_again_from_a_buffer_that_has_changed():
     assert_matches_eager(Drifting(), torch.randn(ROWS, WIDTH), calls=2, gradients=True)
 
 
+def test_a_maximum_is_found_again_among_the_very_values_that_it_was_taken_from():
+    def function(x, weight):
+        y = F.layer_norm(x @ weight, (100,))
+        return y.amax(1), torch.linalg.vector_norm(y * 2, torch.inf, 1)
+
+    assert_matches_eager(function, torch.randn(ROWS, WIDTH), torch.randn(WIDTH, 100), gradients=True)
+
+
+def test_a_value_is_made_again_from_one_that_the_forward_pass_made_again():
+    def function(x, weight):
+        y = skipped = F.gelu(x @ weight)
+        for _ in range(LAYERS):
+            y = y @ weight
+        return (skipped * y) @ weight
+
+    assert_matches_eager(function, torch.randn(ROWS, WIDTH), torch.randn(WIDTH, WIDTH) / 8, gradients=True)
+
+
 def test_a_training_step_holds_fewer_activations_than_autograd_saves():
     class Network(nn.Sequential):
         def forward(self, x):
