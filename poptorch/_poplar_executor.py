@@ -41,8 +41,10 @@ class PoplarExecutor(Reports):
         self._user_model = model
         self._options = _resolve(Options() if options is None else options, training, optimizer)
         link = None if optimizer is None else OptimizerLink(optimizer, self._options.relax_optimizer_checks)
-        # Implicit syncs look the method up each time, since callers replace it to count them.
-        self._device = Device(shallow_copy(model), self._options, link, lambda: self.copyWeightsToHost())
+        # Implicit syncs look the method up each time, since callers replace it to count them. Inference has none, and
+        # without this cycle its executor lets go of the model at once, not at Python's next full collection.
+        fetch = (lambda: self.copyWeightsToHost()) if training else (lambda: None)
+        self._device = Device(shallow_copy(model), self._options, link, fetch)
         self._executable_inputs: Call | None = None
         self._claim_model()
 

@@ -33,10 +33,10 @@ def growth() -> dict[str, dict[str, float]]:
 
 
 def _growth(action: Callable[[], object], count: int) -> dict[str, float]:
-    """As many runs come first: garbage with cycles piles up for dozens of compiles before Python collects it."""
+    """A tenth as many runs come first, to fill the caches that are bounded."""
     readings = []
-    for _ in range(2):
-        for _ in range(count):
+    for runs in (count // 10, count):
+        for _ in range(runs):
             action()
         readings.append(_holdings())
     return {name: readings[1][name] - before for name, before in readings[0].items()}

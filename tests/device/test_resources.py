@@ -3,6 +3,7 @@ import linecache
 import os
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import ipu_dynamo
+from ipu_dynamo.collector import collector_paused
 from ipu_dynamo.device import threads
 from ipu_dynamo.lowering.llvm import code
 from tests.device.plans import run, streamed
@@ -125,6 +127,16 @@ def test_code_and_memory_go_with_their_executor():
         return holdings(), len(FakeTensorMode.cache), sum(name.startswith("<eval") for name in linecache.cache)
 
     assert compile_and_destroy(33) == compile_and_destroy(34) == compile_and_destroy(35)
+
+
+def test_a_destroyed_executor_lets_go_of_the_weights_without_waiting_for_the_collector():
+    executor = ipu_dynamo.inferenceModel(nn.Linear(9, 5))
+    weight = weakref.ref(executor.model.weight)
+    with collector_paused():
+        executor(torch.randn(6, 9))
+        executor.destroy()
+        del executor
+        assert weight() is None
 
 
 def test_a_result_too_large_for_the_machine_is_refused_and_the_function_still_works():
