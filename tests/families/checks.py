@@ -1,7 +1,6 @@
 """A whole model against eager. PyTorch's profiler is the witness: code that Dynamo skips never reaches our counter."""
 
 import copy
-import functools
 import time
 from collections import Counter
 from typing import NamedTuple
@@ -10,13 +9,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ipu_dynamo.lowering.llvm import code
-from tests.oracle import assert_same, cotangents, in_float64
+from tests.oracle import ROUNDING_ALLOWANCE, cotangents, in_float64
 
 # What PyTorch still does around a compiled call: allocate, and make views.
 BOOKKEEPING = {"empty_strided", "empty", "empty_like", "as_strided", "detach", "view", "_unsafe_view"}
 
-# Relative to a tensor's largest value. Beyond it, float64 must show that eager is about as far off as we are.
-TOLERANCE = 2e-5
+TOLERANCE = 2e-5  # relative to a tensor's largest value; float64 settles what lies beyond
+NUDGED_RUNS = 3
 
 
 class Outcome(NamedTuple):
@@ -63,11 +62,42 @@ def check_backward(model, inputs):
 def _check(caller, model, inputs):
     ours, theirs = caller(torch.compile(model, backend="ipu"), inputs), caller(model, inputs)
     actual, expected = ours(), theirs()
-    exact = functools.cache(lambda: caller(*in_float64(model, inputs))())
-    for number, (a, b) in enumerate(zip(actual, expected, strict=True)):
-        assert_same(a, b, lambda number=number: exact()[number], rtol=0, atol=TOLERANCE * b.abs().max().item())
-    difference = max((a - b).abs().max() for a, b in zip(actual, expected)) / max(b.abs().max() for b in expected)
-    return Outcome(difference.item(), eager_ops(ours), _cpu_seconds(theirs) / _cpu_seconds(ours))
+    _assert_only_rounding_differs(actual, expected, caller, model, inputs)
+    difference = max(map(_distance, actual, expected)) / max(each.abs().max().item() for each in expected)
+    return Outcome(difference, eager_ops(ours), _cpu_seconds(theirs) / _cpu_seconds(ours))
+
+
+def _assert_only_rounding_differs(actual, expected, caller, model, inputs):
+    """A deep model's gradients magnify rounding, and by very different amounts from one run to the next.
+
+    So eager's own error is the worst of a few runs, whose weights are moved in their last bit.
+    """
+    assert [(each.shape, each.dtype) for each in actual] == [(each.shape, each.dtype) for each in expected]
+    doubtful = [n for n, each in enumerate(expected) if not _distance(actual[n], each) <= TOLERANCE * each.abs().max()]
+    if not doubtful:
+        return
+    exact = caller(*in_float64(model, inputs))()
+    theirs = {n: _distance(expected[n], exact[n]) for n in doubtful}
+    for _ in range(NUDGED_RUNS):
+        nudged = caller(_nudged(model), inputs)()
+        theirs = {n: max(error, _distance(nudged[n], exact[n])) for n, error in theirs.items()}
+    for n in doubtful:
+        ours = _distance(actual[n], exact[n])
+        assert ours <= ROUNDING_ALLOWANCE * theirs[n], (
+            f"Tensor {n} is off by {ours:.1e}, and eager's by {theirs[n]:.1e}"
+        )
+
+
+def _distance(a, b):
+    return (a - b).abs().max().item()
+
+
+@torch.no_grad()
+def _nudged(model):
+    model = copy.deepcopy(model)
+    for weight in model.parameters():
+        weight.copy_(weight.nextafter(weight * torch.randint_like(weight, 3)))  # down, not at all, or up
+    return model
 
 
 @torch.no_grad()

@@ -25,6 +25,15 @@ def test_generation_compiles_nothing_for_each_token():
     assert not check_generation(model.eval()).host_ops
 
 
+def test_the_check_sees_a_small_error():
+    class Differing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (1.0001 if torch.compiler.is_compiling() else 1)
+
+    with pytest.raises(AssertionError, match="Tensor 0 is off"):
+        check_forward(Differing(9, 9), (torch.randn(5, 9),))
+
+
 def test_the_check_sees_what_dynamo_skips():
     class Partly(nn.Module):
         def forward(self, x):
