@@ -42,7 +42,7 @@ def _is_data_dependent(value: Any) -> bool:
 
 
 def _needs_host(node: fx.Node) -> bool:
-    if node.op != "call_function":
+    if node.op != "call_function" or node.target is operator.getitem:  # which goes where its op goes
         return False
     values = [value for each in (node, *node.all_input_nodes) for value in _values(each)]
     if any(map(_is_foreign, values)) or any(needs_host_between(body) for body in subgraphs(node)):
@@ -59,7 +59,7 @@ def _needs_host(node: fx.Node) -> bool:
     operands = [value for each in node.all_input_nodes for value in _values(each) if _is_data_dependent(value)]
     known = set().union(*map(free_unbacked_symbols, operands))
     results = [value for value in _values(node) if _is_data_dependent(value)]
-    is_plain = all(isinstance(value, torch.Tensor) for value in _values(node)) and node.target is not operator.getitem
+    is_plain = all(isinstance(value, torch.Tensor) for value in _values(node))
     return not is_plain or any(not free_unbacked_symbols(value) <= known for value in results)
 
 

@@ -167,3 +167,11 @@ def test_as_strided_counts_from_the_storage_wherever_the_argument_starts():
     compiled, storage = torch.compile(function, backend="ipu"), torch.randn(20)
     for start in (3, 4, 3):
         assert_same(compiled(storage[start : start + 10]), function(storage[start : start + 10]))
+
+
+def test_an_op_with_several_results_on_rows_that_a_mask_picks():
+    def function(x, picked):
+        return F.layer_norm(x[picked], (8,)).max(1)[0]
+
+    x, picked = torch.randn(3, 8), torch.tensor([True, False, True])
+    assert_same(torch.compile(function, backend="ipu", fullgraph=True)(x, picked), function(x, picked))
