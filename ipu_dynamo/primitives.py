@@ -70,10 +70,11 @@ torch.library.register_autograd(ops.opaque.default, lambda context, gradient: gr
 
 @torch.library.register_fake(ops.attention_with_dropout.default)
 def _attention_shapes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *_: Any) -> tuple[Tensor, Tensor]:
+    """Each row's logsumexp comes as two terms: the peak, and the logarithm of the sum."""
     if mask is not None:
         mask.expand(*query.shape[:3], key.shape[2])  # raises if it does not fit the scores
     summed_in = torch.promote_types(query.dtype, torch.float32)
-    return query.new_empty(query.shape), query.new_empty(query.shape[:3], dtype=summed_in)
+    return query.new_empty(query.shape), query.new_empty((*query.shape[:3], 2), dtype=summed_in)
 
 
 @torch.library.register_fake(ops.attention_with_dropout_backward.default)

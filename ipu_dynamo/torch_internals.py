@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
+    is_fake,
 )
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
@@ -47,6 +48,7 @@ __all__ = [
     "forward_metadata",
     "is_composite",
     "is_surely",
+    "is_traced_whole",
     "is_weight",
     "latest_value",
     "lazy_graph_modules",
@@ -104,6 +106,13 @@ def is_surely(condition: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)
+
+
+def is_traced_whole(tensor: torch.Tensor) -> bool:
+    """Whether it stands in for a tensor during a capture, and has a shape that does not depend on data."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return is_fake(tensor) and not tensor.is_nested and not free_unbacked_symbols(tensor)
 
 
 def size_hint(size: Any) -> int:

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from ipu_dynamo.primitives import ops
+from ipu_dynamo.primitives import ops, seeded_uniform
+from ipu_dynamo.torch_internals import is_traced_whole
 
 __all__ = ["REPLACEMENTS"]
 
@@ -26,16 +27,39 @@ class _DroppingAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ops.attention_with_dropout_backward(upstream, *context.saved_tensors, *context.settings)
+        if torch.is_grad_enabled():  # this gradient will be differentiated in turn
+            *operands, _, _, mask, seed = context.saved_tensors
+            q, k, v = (x.clone().requires_grad_() for x in operands)  # three, even where one tensor is all of them
+            out = _spelled_out(q, k, v, mask, seed, *context.settings)
+            gradients = torch.autograd.grad(out, (q, k, v), upstream, create_graph=True)
+        else:
+            gradients = ops.attention_with_dropout_backward(upstream, *context.saved_tensors, *context.settings)
         return *gradients, None, *(None for _ in context.settings)
+
+
+def _spelled_out(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    seed: Tensor,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """What the kernel computes, with the same weights dropped."""
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    _, weights = torch.ops.aten._scaled_dot_product_attention_math(query, key, value, mask, 0.0, is_causal, scale=scale)
+    return (weights * (seeded_uniform(seed, weights.shape) >= dropout) / (1 - dropout)) @ value
 
 
 def _is_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, shares_heads: bool) -> bool:
     """Whether the kernel covers it. Torch gets the other cases, and the mistakes."""
     tensors = [query, key, value] if mask is None else [query, key, value, mask]
     if any(torch.func.debug_unwrap(x) is not x for x in tensors) or not torch.backends.cuda.flash_sdp_enabled():
+        return False
+    if not all(map(is_traced_whole, tensors)):  # the host has no such op
         return False
     if not (query.dim() == key.dim() == 4 and query.dtype == key.dtype == value.dtype and query.is_floating_point()):
         return False

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,12 +9,17 @@ from torch.utils.checkpoint import checkpoint
 import ipu_dynamo
 import poptorch
 from tests.kernels.cases import kinds
+from tests.oracle import assert_matches_eager, assert_same
 
 KEYS = 64
 
 
 def attend(q, k, v, mask):
     return F.scaled_dot_product_attention(q, k, v, mask, dropout_p=0.25)
+
+
+def attend_dropping_none(q, k, v, mask=None, **settings):
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout_p=1e-30, **settings)
 
 
 def checkpointed(*args):
@@ -39,6 +46,58 @@ def test_the_weights_are_dropped_afresh_and_the_gradient_sees_the_same_ones(func
     assert (dropped != 0).sum() / (weights != 0).sum() == pytest.approx(0.75, abs=0.02)
     assert not torch.equal(dropped, other)
     torch.testing.assert_close(v.grad, dropped.mT @ upstream)
+
+
+def test_the_gradient_of_a_row_that_a_finite_mask_hides_throughout():
+    mask = torch.zeros(20, 20)
+    mask[0], mask[1] = torch.finfo().min, -1e9
+    operands = [torch.randn(1, 2, 20, 8, requires_grad=True) for _ in range(3)]
+    assert "attention" in kernels_of(assert_matches_eager(attend_dropping_none, *operands, mask, gradients=True))
+
+
+def test_a_penalty_on_the_gradient_trains():
+    class Model(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            out = attend_dropping_none(y, y[:, :2], x[:, :2], is_causal=True, enable_gqa=True)
+            (slope,) = torch.autograd.grad(out.sum(), y, create_graph=True)
+            return poptorch.identity_loss(slope.square().mean() + out.mean(), "sum")
+
+    twin, x = copy.deepcopy(model := Model(8, 8)), torch.randn(1, 4, 6, 8)
+    poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 1.0))(x)
+    twin(x).backward()
+    torch.optim.SGD(twin.parameters(), 1.0).step()
+    assert_same(model.state_dict(), twin.state_dict())
+
+
+def test_a_gradient_that_can_be_differentiated_sees_the_same_mask():
+    class Model(nn.Linear):
+        def forward(self, x):
+            v = torch.eye(8).expand_as(x) + 0 * self.bias
+            dropped = attend(x, super().forward(x), v, None)
+            (slope,) = torch.autograd.grad(dropped, v, x, create_graph=True)
+            return (dropped, slope), poptorch.identity_loss(slope, "sum")
+
+    x = torch.randn(1, 2, 8, 8)
+    (dropped, slope), _ = poptorch.trainingModel(Model(8, 8))(x)
+    assert_same(slope, dropped.mT @ x)
+
+
+def test_a_graph_that_runs_in_eager_has_torchs_attention():
+    def function(whole, part, q):
+        return whole.add_(1)[0], attend_dropping_none(q, q, q) + part.sum()
+
+    x, q = torch.zeros(6), torch.randn(1, 2, 8, 8)
+    assert_same(torch.compile(function, backend="ipu")(x, x[3:], q)[1], attend_dropping_none(q, q, q) + 3)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_batch_that_depends_on_data():
+    def function(x, chosen):
+        return attend_dropping_none(*[x[chosen]] * 3)
+
+    x, chosen = torch.randn(3, 2, 8, 8), torch.tensor([True, False, True])
+    assert_same(torch.compile(function, backend="ipu")(x, chosen), function(x, chosen))
 
 
 def test_autocast_applies():

@@ -148,11 +148,11 @@ class _Head:
 class Attention(KernelWork):
     problem: AttentionInputs
     out: Load
-    logsumexp: Load
+    logsumexp: tuple[Load, ...]  # whole, or as two terms: a huge peak would swallow the logarithm of the sum
     is_trained: bool  # only the gradient needs `logsumexp`
 
     def outputs(self) -> set[Buffer]:
-        return {self.out.buffer, self.logsumexp.buffer}
+        return {self.out.buffer, self.logsumexp[0].buffer}
 
     def operations(self) -> Index:
         return product(extents(self.problem.axes)) * 4
@@ -213,14 +213,16 @@ class Attention(KernelWork):
         total = fold_lanes("add", sums, lanes)
         total = k.let(where(total.eq(0.0), 1.0, total))
         if self.is_trained:
-            head.put(self.logsumexp, peak + function("log", total), query=query)
+            rest = function("log", total)
+            for place, term in zip(self.logsumexp, (peak + rest,) if len(self.logsumexp) == 1 else (peak, rest)):
+                head.put(place, term, query=query)
         return 1.0 / total
 
 
 class AttentionGradient(KernelWork):
     problem: AttentionInputs
     upstream: Expr
-    logsumexp: Expr
+    logsumexp: tuple[Expr, ...]
     row_terms: Expr  # the sum over features of upstream * output
     gradients: tuple[Load, Load, Load]  # of the queries, keys and values
 
@@ -254,7 +256,9 @@ class AttentionGradient(KernelWork):
             with k.loop(count) as row:
                 for key, _ in k.vector_loop(visible, head.lanes):
                     place, query = row * weights.stride + key, first + row
-                    score = head.score(weights.buffer[place], query, key) - head.at(self.logsumexp, query)
+                    score = head.score(weights.buffer[place], query, key)
+                    for term in self.logsumexp:
+                        score -= head.at(term, query)
                     weight = k.let(function("exp_of_nonpositive", score))
                     slope = head.dropped(slopes.buffer[place], query, key) - head.at(self.row_terms, query)
                     kept, slope = k.let(head.dropped(weight, query, key)), k.let(weight * slope * inputs.scale)

@@ -129,12 +129,18 @@ def _dropping(problem: AttentionInputs, seed: Lazy, probability: float) -> Atten
     return problem.with_(dropout=where(draw >= probability, as_expr(1 / (1 - probability), problem.scale.dtype), 0))
 
 
+def _logsumexp_terms(problem: AttentionInputs) -> int:
+    """With dropout, eager's gradient is that of a plain softmax, and right even in a row that is all -1e9."""
+    return 1 if problem.dropout is None else 2
+
+
 def _attend(query: Lazy, problem: AttentionInputs) -> tuple[Lazy, Lazy]:
     lowering = current()
     b, h, q, _, f = positions(problem.axes)
     out = lowering.allocate(query.shape, query.dtype, _HEADS_INSIDE)
-    logsumexp = lowering.allocate(query.shape[:3], compute_type(query.dtype), _HEADS_INSIDE[:3])
-    lowering.add(Attention(problem, out[b, h, q, f], logsumexp[b, h, q], True))
+    terms = _logsumexp_terms(problem)
+    logsumexp = lowering.allocate((*query.shape[:3], terms), compute_type(query.dtype), _HEADS_INSIDE)
+    lowering.add(Attention(problem, out[b, h, q, f], tuple(logsumexp[b, h, q, term] for term in range(terms)), True))
     return stored(out), stored(logsumexp)
 
 
@@ -191,16 +197,18 @@ def attention_with_dropout_backward(
 def _gradients(
     upstream: Lazy, query: Lazy, key: Lazy, out: Lazy, logsumexp: Lazy, problem: AttentionInputs
 ) -> list[Lazy]:
-    for operand, wanted in ((upstream, query.shape), (out, query.shape), (logsumexp, query.shape[:3])):
-        require_shape(operand, wanted)
+    for operand in (upstream, out):
+        require_shape(operand, query.shape)
+    count = _logsumexp_terms(problem)
+    require_shape(logsumexp, query.shape[:3] if count == 1 else (*query.shape[:3], count))
+    logsumexp = logsumexp.keep().reshape((*query.shape[:3], count))
     lowering = current()
     b, h, q, k, f = positions(problem.axes)
     row_terms = total(upstream.keep() * out, [3]).keep()
     shape = (*query.shape[:2], *key.shape[2:])
     views = [lowering.allocate(each, compute_type(query.dtype), _HEADS_INSIDE) for each in (query.shape, shape, shape)]
     places = views[0][b, h, q, f], views[1][b, h, k, f], views[2][b, h, k, f]
-    lowering.add(
-        AttentionGradient(problem, upstream[b, h, q, f], logsumexp.keep()[b, h, q], row_terms[b, h, q, 0], places)
-    )
+    terms = tuple(logsumexp[b, h, q, term] for term in range(count))
+    lowering.add(AttentionGradient(problem, upstream[b, h, q, f], terms, row_terms[b, h, q, 0], places))
     shared = (shape[0], key.shape[1], shape[1] // key.shape[1], *shape[2:])
     return [stored(views[0]), *(total(stored(view).reshape(shared), [2]) for view in views[1:])]

@@ -38,7 +38,7 @@ def without_dead(tasks: Sequence[Task], owned: set[Buffer]) -> list[Task]:
         work, outputs = task.work, task.work.outputs()
         if work.has_effect or not outputs or not outputs <= owned or outputs & needed:
             if isinstance(work, Attention):
-                work = work.with_(is_trained=work.logsumexp.buffer in needed)
+                work = work.with_(is_trained=work.logsumexp[0].buffer in needed)
             needed |= work.inputs()
             kept.append(Task(work, task.origin))
     return kept[::-1]
