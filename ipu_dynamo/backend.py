@@ -13,7 +13,7 @@ from ipu_dynamo.compiler import compile_graph, decomposition_table
 from ipu_dynamo.device.function import DeviceFunction
 from ipu_dynamo.lowering.functions import Choices
 from ipu_dynamo.lowering.sizes import FUNCTIONS, SYMBOLIC_TYPES
-from ipu_dynamo.miscaptures import guard_miscaptures, in_eager, writes_through_a_lossy_view
+from ipu_dynamo.miscaptures import cannot_be_captured, guard_miscaptures, in_eager
 from ipu_dynamo.passes.checkpoints import save_random_draws
 from ipu_dynamo.passes.rematerialize import rematerialize
 from ipu_dynamo.passes.signature import drop_effect_tokens
@@ -50,7 +50,7 @@ def backend(
             f"The ipu backend has no {given}. It has no modes, and its options are: {', '.join(_OPTIONS)}."
         )
     freeze = bool((options or {}).get("freeze"))
-    if writes_through_a_lossy_view(module):
+    if cannot_be_captured(module):
         return in_eager(module)
     replace_calls(module)
     with collector_paused():

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ipu_dynamo.device.counters import report_host_call
 from ipu_dynamo.passes.provenance import user_source
-from ipu_dynamo.torch_internals import forward_metadata, pytree
+from ipu_dynamo.torch_internals import forward_metadata, pytree, was_written
 
 HOST_CALL = "whole graph"
 
@@ -22,8 +22,22 @@ _ASSIGNMENTS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imo
 _NOT_WRITES = {"and_", "or_", "requires_grad_"}
 
 
-def writes_through_a_lossy_view(module: fx.GraphModule) -> bool:
+def cannot_be_captured(module: fx.GraphModule) -> bool:
     """`module` is Dynamo's graph."""
+    return _writes_through_a_lossy_view(module) or _writes_to_a_shared_symbolic_argument(module)
+
+
+def _writes_to_a_shared_symbolic_argument(module: fx.GraphModule) -> bool:
+    """Merging such arguments fails if neither is a view that autograd knows of."""
+    values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    tensors = list(filter(_is_strided, values))
+    changed = [x for x in tensors if not all(type(size) is int for size in x.shape) and was_written(x)]
+    return any(
+        x is not y and x._base is y._base is None and _storage(x) == _storage(y) for x in changed for y in tensors
+    )
+
+
+def _writes_through_a_lossy_view(module: fx.GraphModule) -> bool:
     views: set[fx.Node] = set()
     for node in module.graph.nodes:
         if node.op not in ("call_function", "call_method"):
@@ -39,7 +53,11 @@ def writes_through_a_lossy_view(module: fx.GraphModule) -> bool:
 
 def _storages(node: fx.Node) -> set[StorageWeakRef]:
     values = pytree.tree_leaves(node.meta.get("example_value"))
-    return {StorageWeakRef(value.untyped_storage()) for value in values if _is_strided(value)}
+    return {_storage(value) for value in values if _is_strided(value)}
+
+
+def _storage(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def _is_strided(value: Any) -> bool:
@@ -72,10 +90,27 @@ def guard_miscaptures(
     is_merged = len(metadata.input_info) < len(examples)
     if _misplaces_a_result(metadata) or (is_merged and metadata.num_outputs_aliased_to_inputs):
         return in_eager(module)
-    if not is_merged:
-        return compiled
-    traced, eager = _places(examples), in_eager(module)
-    return lambda *args: (compiled if _places(args) == traced else eager)(*args)
+    if is_merged:
+        traced = _places(examples)
+        return _provided(lambda args: _places(args) == traced, compiled, in_eager(module))
+    if bases := _bases_of_symbolic_views(metadata):
+        return _provided(lambda args: all(_is_plain(args[base]) for base in bases), compiled, in_eager(module))
+    return compiled
+
+
+def _provided(holds: Callable[[Sequence[Any]], bool], compiled: Callable, eager: Callable) -> Callable[..., Any]:
+    return lambda *args: (compiled if holds(args) else eager)(*args)
+
+
+def _bases_of_symbolic_views(metadata: Any) -> set[int]:
+    """The changed arguments whose returned views are rebuilt from strides and offsets that assume a plain layout."""
+    views = [out for out in metadata.output_info if out.output_type.name == "alias_of_input"]
+    symbolic = [out for out in views if out.view_meta_sequence is None]  # the steps that made it are kept only if fixed
+    return {out.base_idx for out in symbolic if metadata.input_info[out.base_idx].mutates_data}
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.storage_offset() == 0
 
 
 def _misplaces_a_result(metadata: Any) -> bool:

@@ -35,6 +35,7 @@ DIFFERENCES = """\
   `polygamma` gives another huge number.
 - Sums are taken in another order. A case counts as wrong if that leaves it over three times as far from float64 as
   eager is.
+- An `out=` tensor of the wrong dtype may be accepted, as it is by `aot_eager`.
 - A graph that was compiled for separate arguments and writes to one of them must not be called with arguments that
   overlap. Dynamo does not check that, for any backend.
 
@@ -42,7 +43,8 @@ AOT autograd gets some writes in place wrong, so these graphs run in eager, as a
 
 - one that writes through a view made by `unfold` or `expand`;
 - one that writes to arguments which overlap, if it returns a view of an argument or if they overlap otherwise than on
-  the first call;
+  the first call, and with symbolic sizes also if neither is a view of the other for autograd;
+- one that returns a view, with symbolic sizes, of a changed argument that is not contiguous from its storage's start;
 - one that returns an argument that it changed, and also changes another's shape or gradient.\
 """
 

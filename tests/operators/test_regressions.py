@@ -110,6 +110,17 @@ def test_a_write_beside_an_expanded_view_is_still_generated():
     assert_matches_eager(lambda x: (x.add_(1).expand(2, 8) * 2).relu_(), torch.randn(8))
 
 
+def test_overlapping_arguments_with_symbolic_sizes():
+    x = torch.randn(15)
+    assert_matches_eager(lambda x, y: x.mul_(2)[1:] + y, x, x[:-1], dynamic=True, host_ops=[miscaptures.HOST_CALL])
+
+
+@pytest.mark.parametrize("part", [slice(1, None, 2), slice(3, None)])
+def test_a_returned_symbolic_view_of_a_changed_part_of_a_tensor(part):
+    x = torch.randn(15)[part]
+    assert_matches_eager(lambda x: x.add_(1)[x.shape[0] - 2 :], x, dynamic=True, host_ops=[miscaptures.HOST_CALL])
+
+
 def test_whole_geometric_draws():
     draws = torch.compile(lambda x: x.geometric_(0.25), backend="ipu")(torch.zeros(20_000, dtype=torch.int64))
     assert (draws.min().item(), draws.double().mean().item()) == (1, pytest.approx(4, abs=0.1))
