@@ -41,6 +41,8 @@ def plan_matmul(work: Matmul, machine: Machine) -> Cost:
     options = [_best_cut(work, machine, machine.scratch_limit)]
     for dimension in ("groups", "rows", "depth", "columns"):
         options += _serial_cuts(work, dimension, machine)
+    if work.groups > 1 and all(cost.scratch > machine.scratch_limit for cost in options):
+        options.append(plan_matmul(replace(work, groups=1), machine).repeated(work.groups))
     return min(options, key=lambda cost: (max(cost.scratch, machine.scratch_limit), cost.cycles))
 
 

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ipu_dynamo.hardware import TARGETS
@@ -44,6 +44,7 @@ extents = st.integers(0, 13).flatmap(lambda power: st.integers(2**power, 2 ** (p
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@example(5000, 1121, 1, 5057, 0.05)
 @given(st.sampled_from([1, 3, 96, 5000]), extents, extents, extents, st.sampled_from([0.05, 0.6]))
 def test_any_matmul_is_cut_within_the_tiles_and_the_proportion(groups, rows, depth, columns, proportion):
     work, chip = Matmul(groups, rows, depth, columns, 2), machine(proportion=proportion)
