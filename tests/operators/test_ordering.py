@@ -41,3 +41,9 @@ def test_search_finds_either_end_of_a_run():
         return torch.searchsorted(ordered, values), torch.searchsorted(sequence, values, right=True, sorter=order)
 
     assert_matches_eager(program, data(0, [3, 50], torch.float32), data(1, [3, 70], torch.float32, special=True))
+
+
+def test_mode_gives_eagers_value_and_one_of_its_places():
+    x = torch.randint(4, (5, 40)).half()
+    values, indices = torch.compile(lambda x: x.mode(), backend="ipu")(x)
+    assert torch.equal(values, x.mode().values) and torch.equal(x[range(5), indices], values)

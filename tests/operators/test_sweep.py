@@ -10,8 +10,12 @@ from tests.isolation import run_isolated
 from tests.operators.cases import all_cases
 from tests.operators.verdicts import judge
 
+# Among equal values these may return any index, and which entries are drawn depends on the version of PyTorch.
+OPEN_TO_TIES = ("argsort", "kthvalue", "mode", "sort", "topk")
+SLICE = [case for case in random.Random(0).sample(all_cases(), 40) if case.name not in OPEN_TO_TIES]
 
-@pytest.mark.parametrize("case", random.Random(0).sample(all_cases(), 40), ids=str)
+
+@pytest.mark.parametrize("case", SLICE, ids=str)
 def test_matches_eager(case):
     verdict = judge(case, count=2)
     if verdict.status == "skipped":
