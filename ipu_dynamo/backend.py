@@ -14,7 +14,7 @@ from ipu_dynamo.device.function import DeviceFunction
 from ipu_dynamo.lowering.functions import Choices
 from ipu_dynamo.lowering.sizes import FUNCTIONS, SYMBOLIC_TYPES
 from ipu_dynamo.miscaptures import cannot_be_captured, guard_miscaptures, in_eager
-from ipu_dynamo.passes.checkpoints import save_random_draws
+from ipu_dynamo.passes.checkpoints import save_compared_values, save_random_draws
 from ipu_dynamo.passes.rematerialize import rematerialize
 from ipu_dynamo.passes.signature import drop_effect_tokens
 from ipu_dynamo.replacements import replace_calls
@@ -76,6 +76,7 @@ def _through_aot_autograd(module: fx.GraphModule, example_inputs: Sequence[Any],
         return function
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        forward_metadata().bw_donated_idxs = []  # we overwrite no saved tensor, so `retain_graph` need not be refused
         first_saved = forward_metadata().num_forward
         return compile_function(graph, Choices(first_saved=first_saved, saved_strides=saved_strides))
 
@@ -95,6 +96,7 @@ def _through_aot_autograd(module: fx.GraphModule, example_inputs: Sequence[Any],
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     save_random_draws(joint.graph)
+    save_compared_values(joint.graph)
     rematerialize(joint.graph)
     return default_partition(joint, *args, **kwargs)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ipu_dynamo.nodes import is_repeatable, reachable
+from ipu_dynamo.nodes import compared_values, is_repeatable, reachable
 from ipu_dynamo.plan import Compute
 from ipu_dynamo.primitives import ops
 
@@ -24,7 +24,7 @@ def recompute(compute: Compute, weights: Collection[str], kept_segment: int | No
     segments = {
         node: _notes(node)["segment"] for node in graph.nodes if "segment" in _notes(node) and not _is_backward(node)
     }
-    dropped = _dropped(segments, kept_segment)
+    dropped = _dropped(segments, kept_segment) - compared_values(graph)
     again: dict[fx.Node, fx.Node] = {}
     disguised: dict[tuple[fx.Node, int], fx.Node] = {}
 

@@ -1,12 +1,19 @@
-"""Random numbers under activation checkpointing."""
+"""What activation checkpointing must keep, because it might not come out the same again."""
 
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ipu_dynamo.nodes import compared_values
 from ipu_dynamo.passes.simplify import is_random
 
 aten = torch.ops.aten
+
+
+def save_compared_values(graph: fx.Graph) -> None:
+    for node in compared_values(graph):
+        if "recompute" in node.meta:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def save_random_draws(graph: fx.Graph) -> None:

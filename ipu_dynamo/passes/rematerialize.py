@@ -10,7 +10,7 @@ import operator
 import torch
 from torch import fx
 
-from ipu_dynamo.nodes import reachable
+from ipu_dynamo.nodes import compared_values
 from ipu_dynamo.passes.simplify import is_random
 from ipu_dynamo.torch_internals import OpOverload, size_hint
 
@@ -24,7 +24,6 @@ _FAR = 4  # longer than a value waits for the projections that share it
 _NEAR = 2  # how much longer a source may be made to live
 _LEAST_BYTES = 128 * 1024
 _DEEPEST = 8
-_COMPARISONS = (aten.eq.Tensor, aten.ne.Tensor, aten.lt.Tensor, aten.le.Tensor, aten.gt.Tensor, aten.ge.Tensor)
 _SIDE = "partitioner_tag"  # of a joint graph that AOT autograd is about to cut in two
 
 
@@ -55,7 +54,7 @@ class _Plan:
         self.readers: dict[fx.Node, list[fx.Node]] = {node: [] for node in graph.nodes}  # directly or through views
         self.dropped: dict[fx.Node, int] = {}  # from when on a value is made again
         self.overwritten = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
-        self.compared = _compared(graph)
+        self.compared = compared_values(graph)
         clock = 0
         for node in graph.nodes:
             self.times[node] = clock + _FAR * (node.meta.get(_SIDE) == "is_backward")
@@ -97,12 +96,6 @@ class _Plan:
             for operand in user.all_input_nodes
             if self.dropped.get(_root(operand), time + 1) <= time
         ]
-
-
-def _compared(graph: fx.Graph) -> set[fx.Node]:
-    """What must keep its last bit, which a copy may round otherwise: a maximum's gradient looks for the equal value."""
-    comparisons = [node for node in graph.nodes if node.target in _COMPARISONS]
-    return reachable(comparisons, lambda node: node.all_input_nodes if _is_cheap(node) or _is_view(node) else ())
 
 
 def _is_view(node: fx.Node) -> bool:

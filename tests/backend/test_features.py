@@ -57,6 +57,15 @@ def test_checkpointing_recomputes_the_same_dropout_mask():
     assert not profile.host_ops
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_graph_can_be_retained_after_one_that_was_not(dynamic):
+    compiled, x = torch.compile(lambda x: x.sin().sin(), backend="ipu", dynamic=dynamic), torch.randn(5)
+    compiled(x.requires_grad_()).sum().backward()
+    loss = compiled(x).sum()
+    for retains in (True, False):
+        assert_same(torch.autograd.grad(loss, x, retain_graph=retains)[0], x.sin().cos() * x.cos())
+
+
 def test_checkpointing_saves_fewer_tensors():
     block, x = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8)), torch.randn(500, 8, requires_grad=True)
     saved = []

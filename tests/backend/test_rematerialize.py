@@ -1,7 +1,10 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ipu_dynamo
 import poptorch
@@ -66,6 +69,26 @@ def test_a_maximum_is_found_again_among_the_very_values_that_it_was_taken_from()
         return y.amax(1), torch.linalg.vector_norm(y * 2, torch.inf, 1)
 
     assert_matches_eager(function, torch.randn(ROWS, WIDTH), torch.randn(WIDTH, 100), gradients=True)
+
+
+def test_a_maximum_of_what_a_checkpoint_returns():
+    def function(x, weight):
+        return checkpoint(lambda x: F.layer_norm(x @ weight, (100,)), x, use_reentrant=False).amax(1)
+
+    assert_matches_eager(function, torch.randn(ROWS, WIDTH), torch.randn(WIDTH, 100), gradients=True)
+
+
+def test_a_maximum_at_the_end_of_a_recomputed_segment():
+    class Model(nn.Linear):
+        def forward(self, x):
+            peaks = poptorch.recomputationCheckpoint(super().forward(x).softmax(1).amax(1))
+            return poptorch.identity_loss(peaks.log(), "mean")
+
+    twin, x = copy.deepcopy(model := Model(WIDTH, 100)), torch.randn(ROWS, WIDTH)
+    poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 0.1))(x)
+    twin(x).backward()
+    torch.optim.SGD(twin.parameters(), 0.1).step()
+    assert_same(model.state_dict(), twin.state_dict())
 
 
 def test_a_value_is_made_again_from_one_that_the_forward_pass_made_again():
