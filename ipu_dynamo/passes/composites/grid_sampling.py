@@ -18,7 +18,7 @@ _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
 class _Corner(NamedTuple):
-    index: list[Tensor]  # into the input, and in range even where the corner is not `inside`
+    position: tuple[Tensor, ...]  # in the input, and in range even where the corner is not `inside`
     inside: Tensor
     weights: Sequence[Tensor]  # a factor for each dimension
     slopes: Sequence[Tensor]  # of each factor, with respect to the grid's coordinate
@@ -51,7 +51,7 @@ def _corners(x: Tensor, grid: Tensor, interpolation: int, padding: int, align_co
     for corner in itertools.product(*neighbours):
         places, weights, slopes = zip(*corner)
         inside = functools.reduce(torch.logical_and, ((p >= 0) & (p < n) for p, n in zip(places, x.shape[2:])))
-        yield _Corner([batch, channel, *(torch.where(inside, p, 0).long() for p in places)], inside, weights, slopes)
+        yield _Corner((batch, channel, *(torch.where(inside, p, 0).long() for p in places)), inside, weights, slopes)
 
 
 def _is_covered(x: Tensor, grid: Tensor, interpolation: int) -> bool:
@@ -64,7 +64,7 @@ def grid_sample(x: Tensor, grid: Tensor, interpolation: int, padding: int, align
         return NotImplemented
     result = x.new_zeros(())
     for index, inside, weights, _ in _corners(x, grid, interpolation, padding, align_corners):
-        result = result + torch.where(inside, x[tuple(index)] * math.prod(weights), 0)
+        result = result + torch.where(inside, x[index] * math.prod(weights), 0)
     return result
 
 
@@ -77,7 +77,7 @@ def grid_sample_backward(
     of_input, of_coordinates = x.new_zeros(x.shape), [x.new_zeros(())] * (x.dim() - 2)
     for index, inside, weights, slopes in _corners(x, grid, interpolation, padding, align_corners):
         of_input = of_input.index_put(index, torch.where(inside, gradient * math.prod(weights), 0), accumulate=True)
-        pull = (gradient * x[tuple(index)]).sum(1, keepdim=True)
+        pull = (gradient * x[index]).sum(1, keepdim=True)
         for dim, slope in enumerate(slopes):
             others = math.prod(weight for other, weight in enumerate(weights) if other != dim)
             of_coordinates[dim] = of_coordinates[dim] + torch.where(inside, pull * slope * others, 0)
