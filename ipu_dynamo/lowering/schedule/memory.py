@@ -74,7 +74,8 @@ def place(spans: dict[Buffer, Lifetime]) -> tuple[dict[Buffer, Index], Index]:
             size = size_in_bytes(buffer)
             slot = next((slot for slot in slots[size] if slot[1] < span.first), None)  # type: ignore[operator]
             if slot is None:
-                slots[size].append(slot := [end, 0])
+                slot = [end, 0]
+                slots[size].append(slot)
                 end += size
             offsets[buffer], slot[1] = slot[0], span.last
     return offsets, end
