@@ -65,3 +65,11 @@ def test_a_shallow_product_whose_epilogue_runs_on_registers(dice, check_kernel):
     rows = 33000 // columns + dice.randint(0, 9)
     args = [tensor(dice, *shape, dtype=dtype) for shape in ((columns,), (rows, depth), (depth, columns))]
     check_kernel(lambda bias, a, b: torch.addmm(bias, a, b).relu(), *args, frozen=(2,))
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_rounding_does_not_grow_with_the_depth(rows, run_guarded):
+    a, b = torch.randn(rows, 6000), torch.randn(6000, 128)
+    (ours,), _ = run_guarded(torch.mm, a, b, frozen=(1,))
+    exact = a.double() @ b.double()
+    assert (ours - exact).norm() < 4e-7 * exact.norm()

@@ -18,6 +18,7 @@ from ipu_dynamo.lowering.loops.expressions import (
     Apply,
     Buffer,
     Expr,
+    Local,
     Operand,
     compute_type,
     constant,
@@ -25,6 +26,7 @@ from ipu_dynamo.lowering.loops.expressions import (
     fold_lanes,
     index_minimum,
     is_less,
+    maximum,
     shuffle,
     value_of,
     where,
@@ -32,6 +34,7 @@ from ipu_dynamo.lowering.loops.expressions import (
 from ipu_dynamo.lowering.loops.indices import Index, ceil_divide, lane
 
 _UNROLL = 4
+_LONGEST_SUM = 384  # terms added one after another; the rounding error grows with their square root
 _ROWS_FETCHED = 2  # of the next panel, in each unrolled turn
 DOT_COLUMNS = 4
 PAIR = torch.int32  # an operand of this type holds the bfloat16 values of two steps
@@ -95,8 +98,15 @@ def multiply(
         pace = (stride * busy // tiles, tiles) if ahead.stride == shape.columns else (stride, busy)
         prefetch = (address_of(ahead.buffer, ahead.start), *pace)
     tables = (address_of(table) for table in (left.buffer, left.row_offsets, left.run_offsets))
-    sizes = tiles, left.rows // tiles, left.rows % tiles, left.runs, left.steps, left.step_stride
+    sizes = tiles, left.rows // tiles, left.rows % tiles, left.runs, left.steps, left.step_stride, *_stretch(k, left)
     k.call(routine, *tables, *sizes, *_address_and_stride(panel), *_address_and_stride(out), accumulate, *prefetch)
+
+
+def _stretch(k: Kernel, left: Left) -> tuple[Index, Index]:
+    """How many runs, and steps of each, are summed in registers before they are added to the result."""
+    parts = k.pinned(left.steps // (_LONGEST_SUM + 1) + 1)
+    steps = k.pinned((left.steps // (parts * _UNROLL) + 1) * _UNROLL)
+    return k.size(maximum(value_of(_LONGEST_SUM // steps), 1)), steps
 
 
 def _address_and_stride(block: Block) -> tuple[Expr, Index]:
@@ -132,6 +142,7 @@ def _multiply_routine(
     tiles, least, taller, runs, steps, stride = map(
         k.parameter, ("tiles", "least", "taller", "runs", "steps", "stride")
     )
+    stretch = k.parameter("stretch_runs"), k.parameter("stretch_steps")
     left = Left(buffer, row_offsets, run_offsets, tiles * least + taller, runs, steps, 1 if adjacent_steps else stride)
     panel_buffer, panel_stride = _matrix(k, "panel", panel_dtype), k.parameter("panel_stride")
     panel = Block(panel_buffer, 0, shape.columns if dense_panel else panel_stride)
@@ -142,20 +153,40 @@ def _multiply_routine(
     for number, first, height in _each_tile(k, tiles, least, taller, shape.rows):
         tile = Tile(k, shape, left, panel, first, height)
         advance = k.let(where(is_less(number, fetching), pace, 0))
-        with k.loop(runs) as run:
-            tile.start_run(run)
-            rounds = steps // _UNROLL if height >= shape.rows - 1 or height == 1 else 0
-            if rounds != 0:
-                with k.loop(rounds) as turn:
-                    tile.advance(run * steps + turn * _UNROLL, _UNROLL)
-                    for _ in range(_ROWS_FETCHED if height > 1 else 0):  # one row is a stream that the CPU follows
-                        for offset in range(0, shape.columns * panel_dtype.itemsize, CACHE_LINE):
-                            k.call("prefetch", cursor + offset)
-                        k.assign(cursor, cursor + advance)
-            with k.loop(steps, rounds * _UNROLL) as position:
-                tile.advance(run * steps + position, 1)
-        tile.finish(out, value_of(accumulate).ne(0))
+        for first_run, run_count, first_step, step_count in _each_stretch(k, (runs, steps), stretch):
+            tile.clear()
+            with k.loop(first_run + run_count, first_run) as run:
+                tile.start_run(run, first_step)
+                depth = run * steps + first_step
+                rounds = step_count // _UNROLL if height >= shape.rows - 1 or height == 1 else 0
+                if rounds != 0:
+                    with k.loop(rounds) as turn:
+                        tile.advance(depth + turn * _UNROLL, _UNROLL)
+                        if height > 1:  # one row is a stream that the CPU follows
+                            _fetch_rows(k, cursor, advance, shape.columns * panel_dtype.itemsize)
+                with k.loop(step_count, rounds * _UNROLL) as position:
+                    tile.advance(depth + position, 1)
+            tile.finish(out, (value_of(accumulate + first_run + first_step)).ne(0))
     return k
+
+
+def _each_stretch(k: Kernel, depth: tuple[Index, Index], most: tuple[Index, Index]) -> Iterator[tuple[Index, ...]]:
+    """Yield (first run, runs, first step, steps) inside a loop. Even an empty depth has one, to store its zeros."""
+    run, step = (k.variable(value_of(0)) for _ in depth)
+    with k.forever():
+        first_run, first_step = k.size(run), k.size(step)
+        yield first_run, k.shorter(most[0], depth[0] - first_run), first_step, k.shorter(most[1], depth[1] - first_step)
+        has_more_steps = k.let(is_less(first_step + most[1], depth[1]))
+        k.assign(step, where(has_more_steps, first_step + most[1], 0))
+        k.assign(run, where(has_more_steps, first_run, first_run + most[0]))
+        k.break_if(run >= value_of(depth[0]))
+
+
+def _fetch_rows(k: Kernel, cursor: Local, advance: Expr, row_bytes: int) -> None:
+    for _ in range(_ROWS_FETCHED):
+        for offset in range(0, row_bytes, CACHE_LINE):
+            k.call("prefetch", cursor + offset)
+        k.assign(cursor, cursor + advance)
 
 
 class Tile:
@@ -169,8 +200,13 @@ class Tile:
         self.offset = k.variable(value_of(0))  # in bytes, along each row
         self.sums = {(i, j): k.variable(constant(0, dtype), shape.lanes) for i in range(height) for j in self.columns}
 
-    def start_run(self, run: Index) -> None:
-        self.k.assign(self.offset, self.left.run_offsets[run] * self.left.buffer.dtype.itemsize)
+    def start_run(self, run: Index, step: Index = 0) -> None:
+        left = self.left
+        self.k.assign(self.offset, (left.run_offsets[run] + step * left.step_stride) * left.buffer.dtype.itemsize)
+
+    def clear(self) -> None:
+        for total in self.sums.values():
+            self.k.assign(total, 0)
 
     def advance(self, depth: Index, steps: int) -> None:
         k, dtype = self.k, self.left.buffer.dtype
