@@ -19,7 +19,7 @@ from poptorch._errors import Error, located
 from poptorch._float_checks import checked_call, checks_floats
 from poptorch._graphs import evaluate, is_constant
 from poptorch._losses import LOSS_FUNCTIONS, mark_loss
-from poptorch._replacements import REPLACEMENTS
+from poptorch._replacements import CONTROL_FLOW, REPLACEMENTS
 from poptorch._selections import count_of
 from poptorch._torch_internals import is_traced
 from poptorch._trace import Trace, current_trace
@@ -45,6 +45,9 @@ class Interception(TorchFunctionMode):
         if current_trace() is not self._trace:
             return function(*args, **(kwargs or {}))
         args, kwargs = _map_leaves(self._localize, (args, kwargs or {}))
+        if function in CONTROL_FLOW:
+            with self:  # the bodies are the user's code too
+                return CONTROL_FLOW[function](*args, **kwargs)
         if function is Tensor.to:
             args = tuple("cpu" if _is_ipu(value) else value for value in args)
         if _is_ipu(kwargs.get("device")):

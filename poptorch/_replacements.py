@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipu_dynamo import replacements
+from ipu_dynamo import control_flow, replacements
+from ipu_dynamo.torch_internals import pytree
 from poptorch import _indexing
+from poptorch._errors import located
 
 
 def _assign_data(tensor: Tensor, value: Tensor) -> None:
@@ -24,6 +26,30 @@ def _rrelu(
     result = torch.where(input > 0, input, input * slope)
     return input.copy_(result) if inplace else result
 
+
+def _cond(pred: Tensor, then: Callable, otherwise: Callable, operands: tuple) -> Any:
+    structures = []
+
+    def flattened(branch: Callable) -> list[Tensor]:
+        leaves, structure = pytree.tree_flatten(branch(*operands))
+        structures.append(structure)
+        if structure != structures[0]:
+            raise located("The branches of torch.cond return different structures.", "Return the same from both.")
+        return leaves
+
+    results = control_flow.cond(pred, partial(flattened, then), partial(flattened, otherwise))
+    return pytree.tree_unflatten(results, structures[0])
+
+
+def _while_loop(condition: Callable, body: Callable, carried: tuple, others: tuple) -> tuple[Tensor, ...]:
+    start = [torch.as_tensor(value) for value in carried]
+    return tuple(
+        control_flow.while_loop(lambda *now: condition(*now, *others), lambda *now: body(*now, *others), start)
+    )
+
+
+# What `torch.cond` and `torch.while_loop` call while a graph is traced.
+CONTROL_FLOW: dict[Any, Callable] = {torch.ops.higher_order.cond: _cond, torch.ops.higher_order.while_loop: _while_loop}
 
 REPLACEMENTS: dict[Any, Callable] = {
     Tensor.ipu: lambda tensor, *args, **kwargs: tensor,  # type: ignore[attr-defined]
