@@ -36,6 +36,10 @@ DIFFERENCES = """\
 - Sums are taken in another order. A case counts as wrong if that leaves it over three times as far from float64 as
   eager is.
 - An `out=` tensor of the wrong dtype may be accepted, as it is by `aot_eager`.
+- Writing to an argument that has gaps, such as `x[..., ::2]`, and returning a `reshape` of it may raise an error about
+  `view`, as it does under `aot_eager`.
+- A NaN gradient that reaches a whole tensor's `max` spreads to all of its elements, as it does under `aot_eager`.
+- Eager accepts some unsupported dtypes if the tensor is empty, such as bool in `log_softmax`. Tracing does not.
 - A graph that was compiled for separate arguments and writes to one of them must not be called with arguments that
   overlap. Dynamo does not check that, for any backend.
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 import ipu_dynamo
+from ipu_dynamo import miscaptures
 from tests.direct import compile_directly
 from tests.oracle import assert_compiles_faithfully, observe
 from tests.programs.generator import generate
@@ -43,8 +44,16 @@ def judge(seeds, capture):
         elif capture != "direct" or counted(*programs, capture="static"):
             findings.miscaptured.append(f"{title}, as under aot_eager: {text}\n")
 
-    for group in _groups({seed: generate(seed) for seed in seeds}):
-        if not counted(*group.values()):
+    groups = list(_groups({seed: generate(seed) for seed in seeds}))
+    while groups:
+        group, in_eager = groups.pop(0), findings.host_ops[miscaptures.HOST_CALL]
+        failed = counted(*group.values())
+        if len(group) > 1 and findings.host_ops[miscaptures.HOST_CALL] > in_eager:
+            # One program took the others to eager with it, where they prove nothing.
+            findings.host_ops[miscaptures.HOST_CALL] = in_eager
+            groups += [{seed: program} for seed, program in group.items()]
+            continue
+        if not failed:
             continue
         failing = {seed: program for seed, program in group.items() if len(group) == 1 or fails(program)}
         for seed, program in failing.items():
