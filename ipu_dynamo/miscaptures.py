@@ -1,4 +1,4 @@
-"""Graphs whose writes in place AOT autograd gets wrong. They run in eager, as one host call."""
+"""Graphs whose views and writes in place AOT autograd gets wrong. They run in eager, as one host call."""
 
 from __future__ import annotations
 
@@ -24,7 +24,20 @@ _NOT_WRITES = {"and_", "or_", "requires_grad_"}
 
 def cannot_be_captured(module: fx.GraphModule) -> bool:
     """`module` is Dynamo's graph."""
-    return _writes_through_a_lossy_view(module) or _writes_to_a_shared_symbolic_argument(module)
+    faults = (_writes_through_a_lossy_view, _writes_to_a_shared_symbolic_argument, _returns_windows_with_gradients)
+    return any(fault(module) for fault in faults)
+
+
+def _returns_windows_with_gradients(module: fx.GraphModule) -> bool:
+    """The gradient of a returned `unfold` comes out wrong where its windows overlap."""
+    windows = set().union(*(_storages(node) for node in module.graph.nodes if _name(node) == "unfold"))
+    results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
+    strided = [x for x in results if isinstance(x, Tensor) and _is_strided(x)]
+    return any(x.requires_grad and _storage(x) in windows and not x.is_contiguous() for x in strided)
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target))
 
 
 def _writes_to_a_shared_symbolic_argument(module: fx.GraphModule) -> bool:
@@ -42,7 +55,7 @@ def _writes_through_a_lossy_view(module: fx.GraphModule) -> bool:
     for node in module.graph.nodes:
         if node.op not in ("call_function", "call_method"):
             continue
-        name, source = getattr(node.target, "__name__", str(node.target)), next(iter(node.all_input_nodes), None)
+        name, source = _name(node), next(iter(node.all_input_nodes), None)
         is_write = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__") and name not in _NOT_WRITES)
         if is_write and source in views:
             return True

@@ -121,6 +121,11 @@ def test_a_returned_symbolic_view_of_a_changed_part_of_a_tensor(part):
     assert_matches_eager(lambda x: x.add_(1)[x.shape[0] - 2 :], x, dynamic=True, host_ops=[miscaptures.HOST_CALL])
 
 
+def test_the_gradient_of_returned_windows_that_overlap():
+    x = torch.randn(4, 7)
+    assert_matches_eager(lambda x: (x * 2).unfold(1, 3, 2), x, gradients=True, host_ops=[miscaptures.HOST_CALL])
+
+
 def test_whole_geometric_draws():
     draws = torch.compile(lambda x: x.geometric_(0.25), backend="ipu")(torch.zeros(20_000, dtype=torch.int64))
     assert (draws.min().item(), draws.double().mean().item()) == (1, pytest.approx(4, abs=0.1))
