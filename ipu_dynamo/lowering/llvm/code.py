@@ -38,7 +38,8 @@ class Code:
         self.symbol = f"ipu_{key[:32]}"
         # An engine owns its machine, and uses it only to compile modules, of which it gets none.
         machine = llvm.Target.from_triple(target.triple).create_target_machine()
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        # LLVM's own memory manager may map code and constants too far apart for their offsets, and then aborts.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address(ENTRY)
