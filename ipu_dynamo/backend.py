@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import fx
 
+from ipu_dynamo.capture.miscaptures import cannot_be_captured, guard_miscaptures, in_eager, is_refused_view
+from ipu_dynamo.capture.retrace import has_plain_tensors, retrace
+from ipu_dynamo.capture.segments import guard_storage_offsets, needs_host_between, run_in_segments
 from ipu_dynamo.collector import collector_paused
 from ipu_dynamo.compiler import compile_graph, decomposition_table
 from ipu_dynamo.device.function import DeviceFunction
 from ipu_dynamo.lowering.functions import Choices
 from ipu_dynamo.lowering.sizes import FUNCTIONS, SYMBOLIC_TYPES
-from ipu_dynamo.miscaptures import cannot_be_captured, guard_miscaptures, in_eager
 from ipu_dynamo.passes.checkpoints import save_compared_values, save_random_draws
 from ipu_dynamo.passes.rematerialize import rematerialize
 from ipu_dynamo.passes.signature import drop_effect_tokens
 from ipu_dynamo.replacements import replace_calls
-from ipu_dynamo.retrace import has_plain_tensors, retrace
-from ipu_dynamo.segments import guard_storage_offsets, needs_host_between, run_in_segments
 from ipu_dynamo.torch_internals import (
     aot_autograd,
     default_partition,
@@ -83,14 +83,20 @@ def _through_aot_autograd(module: fx.GraphModule, example_inputs: Sequence[Any],
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         return compile_function(graph, Choices(saved_strides=saved_strides), is_guarded=False)
 
-    wrapped = aot_autograd(
+    compile_with_aot = aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,
         bw_compiler=backward,
         partition_fn=_partition,
         decompositions=decomposition_table(),
         keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    )
+    try:
+        wrapped = compile_with_aot(module, example_inputs)
+    except (RuntimeError, ValueError) as error:
+        if not is_refused_view(error):
+            raise
+        return in_eager(module)
     return unwrapped or guard_miscaptures(module, example_inputs, wrapped)
 
 

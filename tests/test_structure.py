@@ -17,7 +17,7 @@ LAYERS = [
     ["program", "passes", "storage", "shared_ops"],
     ["lowering", "control_flow", "hardware", "recomputation"],
     ["device", "replacements"],
-    ["compiler", "miscaptures", "retrace", "segments"],
+    ["compiler", "capture"],
     ["backend", "estimation"],
     ["report"],
 ]

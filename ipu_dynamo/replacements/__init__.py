@@ -1,23 +1,32 @@
-"""The torch functions that are traced as versions of our own, because what torch would make of them is slow."""
+"""The torch functions that are traced as versions of our own, as torch would make them slow or unlike eager."""
 
 from collections.abc import Callable
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
-from ipu_dynamo.replacements import attention, recurrent
+from ipu_dynamo.replacements import attention, extremes, recurrent
 
 __all__ = ["REPLACEMENTS", "replace_calls"]
 
-REPLACEMENTS: dict[Any, Callable] = attention.REPLACEMENTS | recurrent.REPLACEMENTS
+REPLACEMENTS: dict[Any, Callable] = attention.REPLACEMENTS | extremes.REPLACEMENTS | recurrent.REPLACEMENTS
 
 
 def replace_calls(module: fx.GraphModule) -> None:
     """Make the swap in a graph from Dynamo, and in those of its checkpoints and branches."""
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
-            calls = [node for node in part.graph.nodes if node.op == "call_function" and node.target in REPLACEMENTS]
+            calls = [node for node in part.graph.nodes if _callee(node) in REPLACEMENTS]
             for node in calls:
-                node.target = REPLACEMENTS[node.target]
+                with part.graph.inserting_before(node):
+                    swapped = part.graph.call_function(REPLACEMENTS[_callee(node)], node.args, node.kwargs)
+                node.replace_all_uses_with(swapped, propagate_meta=True)
+                part.graph.erase_node(node)
             if calls:
                 part.recompile()
+
+
+def _callee(node: fx.Node) -> Any:
+    if node.op == "call_method" and isinstance(node.all_input_nodes[0].meta.get("example_value"), Tensor):
+        return getattr(Tensor, str(node.target), None)
+    return node.target if node.op == "call_function" else None

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ipu_dynamo import miscaptures
+from ipu_dynamo.capture import miscaptures
 from tests.oracle import assert_matches_eager
 
 
@@ -173,3 +173,28 @@ def test_a_strided_view_of_a_changed_argument_with_gaps():
 def test_a_sign_copied_in_float64_and_stored_as_half(shape):
     x, sign = torch.randn(2, *shape, dtype=torch.float64).unbind()
     assert_matches_eager(lambda x, sign: x.copysign(sign).half(), x, sign)
+
+
+@pytest.mark.parametrize("extreme", [lambda x: x.max(), torch.min, lambda x: x.median()])
+def test_an_infinite_gradient_reaches_only_a_tensors_extreme(extreme):
+    def program(x):
+        peak = extreme(x)
+        return (peak - peak.detach()).sqrt()
+
+    assert_matches_eager(program, torch.tensor([1.0, 4.0, 4.0, -2.0, 0.5]), gradients=True)
+
+
+def test_a_reshape_after_a_write_through_a_transpose():
+    def program(x):
+        x.zero_().transpose(-2, 3).add_(1)
+        x.transpose(-2, 3).masked_fill_(x.transpose(-2, 3).clone() > 0, 2).fill_(2.0)
+        return x.reshape(-1).erf()
+
+    assert_matches_eager(program, torch.randn(7, 4, 4, 5), host_ops=[miscaptures.HOST_CALL])
+
+
+def test_a_reshape_of_a_changed_argument_with_gaps():
+    def program(x):
+        return x.fill_(-1).squeeze().reshape(3, 3, 10, 5).unsqueeze(1)
+
+    assert_matches_eager(program, torch.randn(5, 10, 3, 7)[..., 1::2], host_ops=[miscaptures.HOST_CALL])

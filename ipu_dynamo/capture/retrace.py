@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 
 from ipu_dynamo.passes.signature import storage_owner
 from ipu_dynamo.passes.simplify import remove_dead_code
-from ipu_dynamo.replacements import attention
+from ipu_dynamo.replacements import attention, extremes
 from ipu_dynamo.torch_internals import (
     FakeTensor,
     LazyGraphModule,
@@ -30,6 +30,7 @@ from ipu_dynamo.torch_internals import (
 
 aten = torch.ops.aten
 
+_PLAIN_FUNCTIONS = (getattr, *attention.REPLACEMENTS.values(), *extremes.REPLACEMENTS.values())
 _PROVENANCE = ("stack_trace", "nn_module_stack")
 
 
@@ -83,7 +84,7 @@ def _is_simple(node: fx.Node) -> bool:
 def _calls_pytorch(node: fx.Node) -> bool:
     """Other functions, such as our own loops, may act differently when they find no tracer that they know."""
     package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
-    is_known = package in ("torch", "_operator") or node.target in (getattr, *attention.REPLACEMENTS.values())
+    is_known = package in ("torch", "_operator") or node.target in _PLAIN_FUNCTIONS
     return node.op == "call_function" and is_known
 
 

@@ -19,6 +19,7 @@ HOST_CALL = "whole graph"
 # A write through one of these reaches the base by the view's gradient formula, which loses the rest of the base.
 _LOSSY_VIEWS = {"unfold", "expand", "expand_as", "broadcast_to"}
 _ASSIGNMENTS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"}
+_MAY_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
 _NOT_WRITES = {"and_", "or_", "requires_grad_"}
 
 
@@ -77,6 +78,11 @@ def _is_strided(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided
 
 
+def is_refused_view(error: Exception) -> bool:
+    """After a write, AOT autograd replays a `reshape` as the view that it was, on a tensor that has other strides."""
+    return str(error).startswith(("Cannot view a tensor", "view size is not compatible"))
+
+
 def in_eager(module: fx.GraphModule) -> Callable[..., Any]:
     source = next(filter(None, map(user_source, module.graph.nodes)), "")
 
@@ -106,9 +112,19 @@ def guard_miscaptures(
     if is_merged:
         traced = _places(examples)
         return _provided(lambda args: _places(args) == traced, compiled, in_eager(module))
+    if _reshapes_across_gaps(module, metadata, examples):
+        return in_eager(module)
     if bases := _bases_of_symbolic_views(metadata):
         return _provided(lambda args: all(_is_plain(args[base]) for base in bases), compiled, in_eager(module))
     return compiled
+
+
+def _reshapes_across_gaps(module: fx.GraphModule, metadata: Any, examples: Sequence[Any]) -> bool:
+    """Once written to, an argument is traced as dense. So a `reshape` that must copy it is returned as a view."""
+    if not any(_name(node) in _MAY_COPY for node in module.graph.nodes):
+        return False
+    bases = [out.base_idx for out in metadata.output_info if out.output_type.name == "alias_of_input"]
+    return any(metadata.input_info[base].mutates_data and not examples[base].is_contiguous() for base in bases)
 
 
 def _provided(holds: Callable[[Sequence[Any]], bool], compiled: Callable, eager: Callable) -> Callable[..., Any]:
