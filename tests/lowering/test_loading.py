@@ -1,8 +1,8 @@
 import subprocess
 import sys
 
-# Small mappings are left only single pages, three gigabytes apart, so a kernel's code and its constants cannot be
-# neighbours unless they are mapped together.
+# Small mappings are left only single pages, three gigabytes apart, so a kernel's code and its constants land
+# far from each other.
 SCATTERED = """
 import ctypes, mmap, torch
 from ipu_dynamo.lowering.llvm import code

@@ -36,9 +36,6 @@ DIFFERENCES = """\
 - Sums are taken in another order. A case counts as wrong if that leaves it over three times as far from float64 as
   eager is.
 - An `out=` tensor of the wrong dtype may be accepted, as it is by `aot_eager`.
-- A `reshape` of an argument that has gaps and was written to, or that was written to through a transpose, may raise an
-  error about `view`, as it does under `aot_eager`.
-- A NaN gradient that reaches a whole tensor's `max` spreads to all of its elements, as it does under `aot_eager`.
 - Eager accepts some unsupported dtypes if the tensor is empty, such as bool in `log_softmax`. Tracing does not.
 - A graph that was compiled for separate arguments and writes to one of them must not be called with arguments that
   overlap. Dynamo does not check that, for any backend.
@@ -50,6 +47,8 @@ AOT autograd gets some views and writes wrong, so these graphs run in eager, as 
 - one that writes to arguments which overlap, if it returns a view of an argument or if they overlap otherwise than on
   the first call, and with symbolic sizes also if neither is a view of the other for autograd;
 - one that returns a view, with symbolic sizes, of a changed argument that is not contiguous from its storage's start;
+- one that reshapes an argument after a write through a transpose, or returns a reshape of a changed argument that is
+  not contiguous;
 - one that returns an argument that it changed, and also changes another's shape or gradient.\
 """
 

@@ -38,8 +38,7 @@ class Code:
         self.symbol = f"ipu_{key[:32]}"
         # An engine owns its machine, and uses it only to compile modules, of which it gets none.
         machine = llvm.Target.from_triple(target.triple).create_target_machine()
-        # LLVM's own memory manager may map code and constants too far apart for their offsets, and then aborts.
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address(ENTRY)
@@ -49,7 +48,14 @@ class Code:
 def _machine(triple: str, cpu: str, features: str) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, **_addressing(triple))
+
+
+def _addressing(triple: str) -> dict[str, str]:
+    """On x86 the loader may map code and constants too far apart for an offset. On Arm llvmlite maps them together."""
+    if triple.startswith("x86_64"):
+        return {"reloc": "static", "codemodel": "large"}
+    return {"reloc": "pic", "codemodel": "small"}
 
 
 @functools.cache
@@ -98,7 +104,14 @@ def load(kernel: Kernel, target: Target) -> Code:
         text = emit_module(kernel, target, lambda routine: _link(routine, target))
         debug.show("loops", lambda: str(kernel))
         debug.show("llvm", lambda: text)
-        identity = (llvmlite.__version__, target.triple, target.cpu, target.features, text)
+        identity = (
+            llvmlite.__version__,
+            target.triple,
+            target.cpu,
+            target.features,
+            str(_addressing(target.triple)),
+            text,
+        )
         key = hashlib.sha256("\n".join(identity).encode()).hexdigest()
         code = _loaded.get(key)
         if code is not None:
