@@ -61,3 +61,10 @@ def test_group_norm_and_its_gradient(dice, check_kernel):
 def test_a_window_larger_than_its_image_costs_only_the_image(check_kernel):
     program = check_kernel(lambda x: F.avg_pool2d(x, 1000, ceil_mode=True), torch.randn(1, 64, 7, 7))
     assert program.arena_bytes < 64 * 7 * 7 * 4
+
+
+@pytest.mark.parametrize("shape", [(495, 73), (3000, 16)])
+def test_a_long_sum_of_equal_rows_does_not_drift(shape, run_guarded):
+    x = torch.ones(shape).exp()
+    (ours,), _ = run_guarded(lambda x: x.sum(0), x)
+    torch.testing.assert_close(ours, x.double().sum(0).float())

@@ -28,6 +28,7 @@ from ipu_dynamo.lowering.loops.nodes import substitute, transform
 _TILE_ELEMENTS = 2048  # enough to hide a tile's own cost, few enough to balance threads
 _TRANSPOSE_BLOCK = 64  # the cache lines of a square this wide stay in L1 while it is transposed
 _LIGHT_COST = 16  # heavier bodies overlap well enough without unrolling
+_LONGEST_SUM = 256  # of float32 terms in one accumulator; equal terms all round the same way
 _HOISTED_LOADS = 4  # with this many loads the same on every row, rows are the better inner loop
 
 
@@ -192,10 +193,12 @@ class _Row:
                 store_result(k, statement, self.at, value)
 
     def _start(self, statement: Statement) -> Expr:
-        """Static sums are split into short ones. One of run-time length may be any length, so it runs in float64."""
+        """Most static sums have been split into short ones, or over lanes. The others run in float64."""
         dtype = statement.value.dtype
         if statement.reduction == "add" and dtype == torch.float32:
-            dtype = dtype if isinstance(product(extents(self.nest.inner)), int) else torch.float64
+            terms = product(extents(self.nest.inner))
+            is_short = isinstance(terms, int) and (self.inner_width > 1 or terms <= _LONGEST_SUM)
+            dtype = dtype if is_short else torch.float64
         return identity_of(str(statement.reduction), dtype)
 
     def _scratch_for(self, statement: Statement) -> Load:
