@@ -49,6 +49,7 @@ __all__ = [
     "is_composite",
     "is_surely",
     "is_traced_whole",
+    "is_transformed",
     "is_weight",
     "latest_value",
     "lazy_graph_modules",
@@ -175,6 +176,11 @@ def lazy_graph_modules() -> AbstractContextManager[None]:
     That is quicker, and FX keeps all the code that it has ever generated.
     """
     return _use_lazy_graph_module(True)
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether `torch.func` has wrapped it."""
+    return torch.func.debug_unwrap(tensor) is not tensor
 
 
 def latest_value(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from ipu_dynamo.replacements.recurrent import REPLACEMENTS
-from ipu_dynamo.torch_internals import outside_capture, pytree
+from ipu_dynamo.torch_internals import is_transformed, outside_capture, pytree
 
 _READS_A_VALUE = (Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__)
 
@@ -99,16 +99,12 @@ class StandIns(TorchFunctionMode):
 
 def _recurrent(function: Callable, args: tuple, kwargs: dict) -> Any:
     """A recurrent layer as a loop, or unrolled under `torch.func`, whose transforms our loops do not support."""
-    if any(_is_transformed(leaf) for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)):
+    if any(is_transformed(leaf) for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)):
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             return function(*args, **kwargs)
     return REPLACEMENTS[function](*args, **kwargs)
 
 
-def _is_transformed(tensor: Tensor) -> bool:
-    return torch.func.debug_unwrap(tensor) is not tensor
-
-
 def _is_real(tensor: Tensor) -> bool:
     """Traced tensors are of torch's own subclasses, unless `torch.func` has wrapped them."""
-    return type(tensor) in (Tensor, nn.Parameter) and not _is_transformed(tensor)
+    return type(tensor) in (Tensor, nn.Parameter) and not is_transformed(tensor)

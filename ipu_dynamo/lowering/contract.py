@@ -8,9 +8,9 @@ from ipu_dynamo.lowering.kernels import tiling
 from ipu_dynamo.lowering.kernels.packing import Pack
 from ipu_dynamo.lowering.kernels.product import Product, ProductAxes
 from ipu_dynamo.lowering.kernels.register_tile import PAIR, TileShape, sum_type
-from ipu_dynamo.lowering.kernels.statements import Statement, is_adjacent_along, strides_in_vector
+from ipu_dynamo.lowering.kernels.statements import Statement, reads_along, strides_in_vector
 from ipu_dynamo.lowering.lazy import Lazy, full, stored
-from ipu_dynamo.lowering.loops.expressions import Expr, Load, compute_type, loads_in
+from ipu_dynamo.lowering.loops.expressions import Expr, Load, compute_type
 from ipu_dynamo.lowering.loops.indices import (
     Axis,
     Computed,
@@ -101,7 +101,7 @@ def _product(axes: ProductAxes, left: Load, right: Expr, mode: str, shape: TileS
     lowering = current()
     sizes = tiling.Sizes(*(max(typical(extent), 1) for extent in extents(axes.parts)))
     # A convolution's weights in PyTorch's layout are transposed with all their taps together.
-    can_cut = mode != tiling.LOCAL or sizes.runs == 1 or any(_is_adjacent(right, a) for a in (axes.column, axes.step))
+    can_cut = mode != tiling.LOCAL or sizes.runs == 1 or any(reads_along(right, a) for a in (axes.column, axes.step))
     reading = tiling.Reading(mode, shape, _is_worth_staging(left, axes, shape), can_cut)
     blocks = tiling.choose_tiling(sizes, reading, left.dtype.itemsize, lowering.target)
 
@@ -116,10 +116,6 @@ def _is_plain(element: Expr) -> bool:
     return isinstance(element, Load) and element.mask is None and not of_type(Computed, descendants(element))
 
 
-def _is_adjacent(element: Expr, axis: Axis, width: int = 1) -> bool:
-    return is_adjacent_along([load.index for load in loads_in(element)], axis, width)
-
-
 def _left_in_memory(left: Lazy, axes: ProductAxes) -> Load:
     at = positions((axes.batch, axes.row, axes.run, axes.step))
     element = left.keep()[at]
@@ -127,7 +123,7 @@ def _left_in_memory(left: Lazy, axes: ProductAxes) -> Load:
         mixed = (leaves_of(atoms) for atoms, _ in terms_of(element.index))
         if not any(axes.run in leaves and not leaves.isdisjoint((axes.batch, axes.row)) for leaves in mixed):
             return element
-    rows_inside = _is_adjacent(element, axes.row) and not _is_adjacent(element, axes.step)
+    rows_inside = reads_along(element, axes.row) and not reads_along(element, axes.step)
     return left.store_dense((0, 2, 3, 1) if rows_inside else range(4))[at]
 
 
@@ -147,7 +143,7 @@ def _right_element(right: Lazy, axes: ProductAxes) -> Expr:
     is_packed_once = typical(axes.row.extent) > 2 * _FEW_ROWS and right[at].leaves.issuperset(
         axis for axis in (axes.batch, axes.run, axes.step) if axis.extent != 1
     )
-    return (right if is_packed_once and _is_adjacent(right[at], axes.column) else right.keep_unless_cheap())[at]
+    return (right if is_packed_once and reads_along(right[at], axes.column) else right.keep_unless_cheap())[at]
 
 
 def _step_bytes(load: Load, axes: ProductAxes) -> int:

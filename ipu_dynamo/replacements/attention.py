@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from ipu_dynamo.primitives import ops, seeded_uniform
-from ipu_dynamo.torch_internals import is_traced_whole
+from ipu_dynamo.torch_internals import is_traced_whole, is_transformed
 
 __all__ = ["REPLACEMENTS"]
 
@@ -57,7 +57,7 @@ def _spelled_out(
 def _is_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, shares_heads: bool) -> bool:
     """Whether the kernel covers it. Torch gets the other cases, and the mistakes."""
     tensors = [query, key, value] if mask is None else [query, key, value, mask]
-    if any(torch.func.debug_unwrap(x) is not x for x in tensors) or not torch.backends.cuda.flash_sdp_enabled():
+    if any(map(is_transformed, tensors)) or not torch.backends.cuda.flash_sdp_enabled():
         return False
     if not all(map(is_traced_whole, tensors)):  # the host has no such op
         return False

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ipu_dynamo.lowering.kernels.statements import WithEpilogue, run_statements
+from ipu_dynamo.lowering.kernels.tiling import even_block
 from ipu_dynamo.lowering.llvm.target import Target
 from ipu_dynamo.lowering.loops.builder import Kernel
 from ipu_dynamo.lowering.loops.expressions import Expr, constant, fma
@@ -34,7 +35,7 @@ class Depthwise(WithEpilogue):
     def emit(self, k: Kernel, tile: Index, target: Target) -> Index:
         *leading, column, channel = self.axes
         longest = _LONGEST_STRIP // (2 if self.statement_cost() > _HEAVY_EPILOGUE else 1)
-        length = -(-typical(column.extent) // -(-typical(column.extent) // longest))
+        length = even_block(typical(column.extent), longest)
         grid = (*extents(leading), ceil_divide(column.extent, length))
         *point, strip = map(k.pinned, unflatten(tile, grid))
         for count in k.blocks(strip, length, column.extent):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ipu_dynamo.lowering.kernels.register_tile import Block, TileShape
-from ipu_dynamo.lowering.kernels.statements import is_adjacent_along
+from ipu_dynamo.lowering.kernels.statements import reads_along
 from ipu_dynamo.lowering.llvm.target import Target
 from ipu_dynamo.lowering.loops.builder import Kernel
 from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, index_minimum, is_less, loads_in, shuffle
@@ -120,7 +120,7 @@ class Pack(KernelWork):
         batches, runs, steps, columns = (axis.extent for axis in self.axes)
         width = self.shape.columns
         # A band of rows is packed across all the panels, so that the source is read along its rows.
-        in_bands = runs == 1 and is_adjacent_along([load.index for load in loads_in(self.source)], self.axes[3])
+        in_bands = runs == 1 and reads_along(self.source, self.axes[3])
         grid = batches, ceil_divide(steps, _BAND) if in_bands else 1, ceil_divide(columns, width)
         batch, band, panel = map(k.pinned, unflatten(tile, grid))
         first = band * _BAND

@@ -88,6 +88,11 @@ def is_adjacent_along(indices: Sequence[Index], axis: Axis, width: int = 1) -> b
     return all(stride in (0, 1) for stride in strides_in_vector(indices, axis, width))
 
 
+def reads_along(element: Expr, axis: Axis) -> bool:
+    """Whether vectors of an expression along `axis` need no gather."""
+    return is_adjacent_along([load.index for load in loads_in(element)], axis)
+
+
 def forward(value: Expr, known: Mapping[Buffer, Expr]) -> Expr:
     """Replace loads of values that the kernel has at hand."""
     return transform(value, set(known), lambda node: known.get(node.buffer, node) if isinstance(node, Load) else node)

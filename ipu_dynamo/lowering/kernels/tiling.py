@@ -63,7 +63,7 @@ def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _even_block(extent: int, most: float, multiple: int = 1) -> int:
+def even_block(extent: int, most: float, multiple: int = 1) -> int:
     """The size that cuts an extent into as few nearly equal blocks as `most` allows."""
     units = _ceil(extent, multiple)
     return _ceil(units, _ceil(units, max(int(most) // multiple, 1))) * multiple
@@ -91,7 +91,7 @@ def dot_tile(dtype: torch.dtype, target: Target) -> TileShape:
 def choose_tiling(sizes: Sizes, reading: Reading, itemsize: int, target: Target) -> Tiling:
     mode, shape, l2 = reading.mode, reading.shape, target.l2_bytes / itemsize
     row_unit = math.lcm(shape.rows, shape.lanes) if reading.stages_left else shape.rows
-    row_block = _even_block(sizes.rows, LOCAL_ROWS if mode == LOCAL else _ROW_TILES * shape.rows, row_unit)
+    row_block = even_block(sizes.rows, LOCAL_ROWS if mode == LOCAL else _ROW_TILES * shape.rows, row_unit)
     rows = min(row_block, sizes.rows)
 
     deepest = min(l2 * _LEFT_SHARE / rows, l2 * _PANEL_SHARE / shape.columns if rows > shape.rows else math.inf)
@@ -99,10 +99,8 @@ def choose_tiling(sizes: Sizes, reading: Reading, itemsize: int, target: Target)
     depth_block = None
     if reading.can_cut_depth and mode != DOT and sizes.runs * sizes.steps > deepest * 1.25:
         by_runs = sizes.runs > 1
-        depth_block = (
-            _even_block(sizes.runs, deepest / sizes.steps) if by_runs else _even_block(sizes.steps, deepest, 4)
-        )
-    column_block = _even_block(sizes.columns, l2 * _SUMS_SHARE / rows, shape.columns)
+        depth_block = even_block(sizes.runs, deepest / sizes.steps) if by_runs else even_block(sizes.steps, deepest, 4)
+    column_block = even_block(sizes.columns, l2 * _SUMS_SHARE / rows, shape.columns)
 
     # Dividing the rows has each thread read all of the right operand. Dividing the columns has it read all of the
     # left, and sends the result from core to core, since the kernels around this one divide by rows.
@@ -119,9 +117,9 @@ def choose_tiling(sizes: Sizes, reading: Reading, itemsize: int, target: Target)
         can_cut_rows = row_block > row_unit and (mode != LOCAL or pieces < target.threads)
         rows_are_shared_out = sizes.batches * _ceil(sizes.rows, row_block) % target.threads == 0
         if column_block > shape.columns and (columns_first or rows_are_shared_out or not can_cut_rows):
-            column_block = _even_block(sizes.columns, column_block - shape.columns, shape.columns)
+            column_block = even_block(sizes.columns, column_block - shape.columns, shape.columns)
         elif can_cut_rows:
-            row_block = _even_block(sizes.rows, row_block - row_unit, row_unit)
+            row_block = even_block(sizes.rows, row_block - row_unit, row_unit)
         else:
             break
     return Tiling(mode, shape, reading.stages_left, row_block, column_block, depth_block, columns_first)

@@ -7,7 +7,7 @@ import torch
 
 from ipu_dynamo.lowering.context import Unsupported, current
 from ipu_dynamo.lowering.kernels.attention import Attention, AttentionGradient, AttentionInputs, product_of
-from ipu_dynamo.lowering.kernels.statements import forward, is_adjacent_along
+from ipu_dynamo.lowering.kernels.statements import forward, reads_along
 from ipu_dynamo.lowering.kernels.tiling import choose_tile
 from ipu_dynamo.lowering.lazy import Lazy, require_shape, stored
 from ipu_dynamo.lowering.loops.expressions import Expr, as_expr, compute_type, function, loads_in, sqrt, where
@@ -45,8 +45,7 @@ def _scale(query: Lazy, scale: Any) -> Expr:
 
 def _along_keys(mask: Lazy) -> Lazy:
     """The mask with its keys adjacent, which a table of relative positions seldom has."""
-    axes, element = axes_for(mask.shape), mask.sample()
-    if not axes or is_adjacent_along([load.index for load in loads_in(element)], axes[-1]):
+    if not mask.shape or reads_along(mask.sample(), axes_for(mask.shape)[-1]):
         return mask.keep_unless_cheap()
     return stored(mask.store_dense(range(mask.ndim)))
 
