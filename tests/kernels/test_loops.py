@@ -2,6 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ipu_dynamo.lowering.kernels.nest import Nest
+from ipu_dynamo.lowering.kernels.statements import Statement
+from ipu_dynamo.lowering.loops.expressions import Buffer
+from ipu_dynamo.lowering.loops.indices import Axis
 from tests.kernels.cases import FLOAT_TYPES, extent, kinds, seeded, tensor
 
 
@@ -63,8 +67,20 @@ def test_a_window_larger_than_its_image_costs_only_the_image(check_kernel):
     assert program.arena_bytes < 64 * 7 * 7 * 4
 
 
-@pytest.mark.parametrize("shape", [(495, 73), (3000, 16)])
-def test_a_long_sum_of_equal_rows_does_not_drift(shape, run_guarded):
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    "shape, dims",
+    [((495, 73), 0), ((3000, 16), 0), ((250, 40), 0), ((3, 30001), 1), ((70001,), 0), ((900, 3, 7), (0, 2))],
+)
+def test_a_long_sum_of_equal_terms_does_not_drift(shape, dims, symbolic, run_guarded):
     x = torch.ones(shape).exp()
-    (ours,), _ = run_guarded(lambda x: x.sum(0), x)
-    torch.testing.assert_close(ours, x.double().sum(0).float())
+    (ours,), _ = run_guarded(lambda x: x.sum(dims), x, symbolic=symbolic)
+    torch.testing.assert_close(ours, x.double().sum(dims).float())
+
+
+def test_columns_are_summed_along_rows_even_if_the_sum_is_not_stored():
+    row, column = Axis("row", 3000), Axis("column", 64)
+    x, sums, out = (Buffer(name, torch.float32) for name in ("x", "sums", "out"))
+    summing = Statement(sums[column.index], x[row.index * 64 + column.index], "add").with_(is_stored=False)
+    storing = Statement(out[column.index], sums[column.index]).with_(per_row=True)
+    assert Nest((summing, storing), (column,), (row,)).vector_axis() is column

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import torch
-
 from ipu_dynamo.lowering.kernels.packing import pack_panel
 from ipu_dynamo.lowering.kernels.register_tile import Block, TileShape
 from ipu_dynamo.lowering.kernels.statements import Fused, Statement, run_statements, store_result
+from ipu_dynamo.lowering.kernels.totals import Totals
 from ipu_dynamo.lowering.llvm.target import Target
 from ipu_dynamo.lowering.loops.builder import Kernel, vector_widths
-from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, Load, apply, fold_lanes, identity_of, loads_in
+from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, Load, apply, fold_lanes, loads_in
 from ipu_dynamo.lowering.loops.indices import (
     Axis,
     Index,
@@ -28,7 +27,6 @@ from ipu_dynamo.lowering.loops.nodes import substitute, transform
 _TILE_ELEMENTS = 2048  # enough to hide a tile's own cost, few enough to balance threads
 _TRANSPOSE_BLOCK = 64  # the cache lines of a square this wide stay in L1 while it is transposed
 _LIGHT_COST = 16  # heavier bodies overlap well enough without unrolling
-_LONGEST_SUM = 256  # of float32 terms in one accumulator; equal terms all round the same way
 _HOISTED_LOADS = 4  # with this many loads the same on every row, rows are the better inner loop
 
 
@@ -43,7 +41,8 @@ class Nest(Fused):
         """The last inner or outer axis, whichever more accesses are adjacent along."""
 
         def misses(axis: Axis) -> tuple[int, bool]:
-            accesses = [a for s in self.statements if not s.per_row for a in s.accesses()[s.reduction is not None :]]
+            swept = (statement for statement in self.statements if not statement.per_row)
+            accesses = [access for s in swept for access in (s.value.loads if s.reduction else s.accesses())]
             return sum(stride_along(access.index, axis) not in (0, 1) for access in accesses), typical(axis.extent) < 4
 
         return min(self.inner[-1:] + self.outer[-1:], key=misses, default=None)
@@ -160,8 +159,7 @@ class _Row:
         k, inner = self.k, self.nest.inner
         reductions = [statement for statement in statements if statement.reduction]
         totals = {
-            (statement, width): k.variable(self._start(statement), width * self.outer_width)
-            for statement in reductions
+            width: Totals(k, reductions, width * self.outer_width, self._terms(width))
             for width in vector_widths(inner[-1].extent, self.inner_width)
         }
         earlier = dict(self.kept)
@@ -180,26 +178,20 @@ class _Row:
                     if not statement.is_stored:
                         place = substitute(self.kept[statement.target.buffer], at)
                         k.store(place.buffer, place.index, values[statement.target.buffer])
-                for statement in reductions:
-                    total = totals[statement, width]
-                    k.assign(total, apply(str(statement.reduction), total, values[statement.target.buffer]))
+                totals[width].add(values)
 
         for statement in reductions:
             reduction = str(statement.reduction)
-            parts = [fold_lanes(reduction, total, width) for (s, width), total in totals.items() if s is statement]
+            parts = [fold_lanes(reduction, k.let(total[statement]), width) for width, total in totals.items()]
             result = parts[0] if len(parts) == 1 else apply(reduction, *parts)
             self.row_values[statement.target.buffer] = value = k.let(result.to(statement.target.dtype))
             if statement.is_stored:
                 store_result(k, statement, self.at, value)
 
-    def _start(self, statement: Statement) -> Expr:
-        """Most static sums have been split into short ones, or over lanes. The others run in float64."""
-        dtype = statement.value.dtype
-        if statement.reduction == "add" and dtype == torch.float32:
-            terms = product(extents(self.nest.inner))
-            is_short = isinstance(terms, int) and (self.inner_width > 1 or terms <= _LONGEST_SUM)
-            dtype = dtype if is_short else torch.float64
-        return identity_of(str(statement.reduction), dtype)
+    def _terms(self, width: int) -> Index:
+        """How many vectors of a width one sweep meets, at most."""
+        *leading, last = extents(self.nest.inner)
+        return product(leading) * (1 if isinstance(last, int) and width < self.inner_width else last // width)
 
     def _scratch_for(self, statement: Statement) -> Load:
         shape = extents(self.nest.inner)
