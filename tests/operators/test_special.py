@@ -41,3 +41,17 @@ def test_polynomials_of_each_degree(family):
 
 def test_trigamma_vanishes_at_infinity():
     assert_matches_eager(lambda x: x.polygamma(1), torch.tensor([1e30, torch.inf]))
+
+
+def test_poles_and_huge_arguments():
+    def program(x):
+        bessel = [getattr(special, f"bessel_{name}")(x) for name in ("j0", "j1", "y0", "y1")]
+        return bessel, special.zeta(x[:, None], x)
+
+    assert_matches_eager(program, torch.tensor([0.5, 1, 2, 1e12, 1e15, math.inf, -math.inf]))
+    poles = torch.tensor([-1.0, -2, -3, -100])
+    torch.testing.assert_close(torch.compile(torch.polygamma, backend="ipu")(1, poles), poles.polygamma(1))
+
+
+def test_bessel_functions_in_float64_are_eagers_own():
+    assert_matches_eager(lambda x: special.bessel_j0(x), WIDE, host_ops=["special_bessel_j0"])

@@ -7,9 +7,20 @@ from typing import Any
 
 import torch
 
+from ipu_dynamo.lowering.context import Unsupported
 from ipu_dynamo.lowering.kernels.iteration import iterate
 from ipu_dynamo.lowering.lazy import Lazy, full, pointwise
-from ipu_dynamo.lowering.loops.expressions import Expr, apply, as_expr, constant, fma, function, sqrt, where
+from ipu_dynamo.lowering.loops.expressions import (
+    Expr,
+    apply,
+    as_expr,
+    compute_type,
+    constant,
+    fma,
+    function,
+    sqrt,
+    where,
+)
 from ipu_dynamo.lowering.registry import elementwise, expected, lowers
 
 aten = torch.ops.aten
@@ -17,6 +28,7 @@ aten = torch.ops.aten
 _EPSILON = 2.0**-54
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798, -174611 / 330)
 _ASYMPTOTIC_FROM = 10  # where the series in those numbers reach float64's precision
+_OVERFLOWING_POWER = 2 ** (1024 / 23)  # eager's zeta multiplies a vanished term by 23 factors of this size
 
 
 def _wide(x: Any) -> Lazy:
@@ -67,7 +79,9 @@ def _zeta(s: Lazy, q: Lazy) -> Lazy:
             factor = factor * (s + (2 * order - 1)) * (s + 2 * order) / (base * base)
         # Short of the asymptotic range, the sum stopped because the rest is too small to matter.
         value = total + function("pow", base, -s) * where(base < s + _ASYMPTOTIC_FROM, 1.0, tail)
-        return where(s < 1, math.nan, where(s.eq(1) | _is_pole(q), math.inf, value))
+        return where(
+            (s < 1) | ((s > _OVERFLOWING_POWER) & (q > 1)), math.nan, where(s.eq(1) | _is_pole(q), math.inf, value)
+        )
 
     return pointwise(finish, *iterate(add_term, [full(s.shape, 0, s.dtype), q], [s, q], results=2), s, q)
 
@@ -83,8 +97,10 @@ def polygamma(order: int, x: Lazy) -> Lazy:
     if order > 1:
         return _zeta(_wide(order + 1), x) * (function("tgamma", constant(order + 1, x.dtype)) * (-1) ** (order + 1))
 
+    angle_type = compute_type(expected().dtype)  # how eager rounds the angle decides the value near a pole
+
     def reflect(x: Expr, value: Expr) -> Expr:
-        sine = function("sin", x * math.pi)
+        sine = function("sin", (x.to(angle_type) * math.pi).to(x.dtype))
         return where(x < 0.5, math.pi**2 / (sine * sine) - value, where(x.eq(math.inf), 0.0, value))
 
     return pointwise(reflect, x, _zeta(_wide(2), x.map(lambda x: where(x < 0.5, 1 - x, x))))
@@ -124,8 +140,14 @@ def scaled_erfc(x: Expr) -> Expr:
     return where(x > 20, series / (x * math.sqrt(math.pi)), function("exp", x * x) * function("erfc", x))
 
 
+def _bessel(name: str, x: Lazy) -> Lazy:
+    if expected().dtype == torch.float64:
+        raise Unsupported  # eager's are up to 1e-6 away from the C library's
+    return _wide(x).map(lambda value: where(abs(value).eq(math.inf), math.nan, function(name, value)))
+
+
 for _name in ("j0", "j1", "y0", "y1"):
-    _scalar(getattr(aten, f"special_bessel_{_name}"))(functools.partial(function, _name))
+    lowers(getattr(aten, f"special_bessel_{_name}"))(functools.partial(_bessel, _name))
 _scalar(aten.special_spherical_bessel_j0)(
     lambda x: where(x.eq(0), 1.0, where(abs(x).eq(math.inf), 0.0, function("sin", x) / x))
 )
