@@ -9,14 +9,16 @@ import torch
 from torch import fx
 
 from ipu_dynamo.capture.miscaptures import cannot_be_captured, guard_miscaptures, in_eager, is_refused_view
+from ipu_dynamo.capture.placement import addressed_inputs
 from ipu_dynamo.capture.retrace import has_plain_tensors, retrace
-from ipu_dynamo.capture.segments import guard_storage_offsets, needs_host_between, run_in_segments
+from ipu_dynamo.capture.segments import needs_host_between, run_in_segments
 from ipu_dynamo.collector import collector_paused
 from ipu_dynamo.compiler import compile_graph, decomposition_table
 from ipu_dynamo.device.function import DeviceFunction
 from ipu_dynamo.lowering.functions import Choices
 from ipu_dynamo.lowering.sizes import FUNCTIONS, SYMBOLIC_TYPES
 from ipu_dynamo.passes.checkpoints import save_compared_values, save_random_draws
+from ipu_dynamo.passes.mixed_norms import widen_mixed_norms
 from ipu_dynamo.passes.rematerialize import rematerialize
 from ipu_dynamo.passes.signature import drop_effect_tokens
 from ipu_dynamo.replacements import replace_calls
@@ -24,6 +26,7 @@ from ipu_dynamo.torch_internals import (
     aot_autograd,
     default_partition,
     forward_metadata,
+    guard_forward_mode,
     is_weight,
     needs_no_wrappers,
     outside_capture,
@@ -50,6 +53,7 @@ def backend(
             f"The ipu backend has no {given}. It has no modes, and its options are: {', '.join(_OPTIONS)}."
         )
     freeze = bool((options or {}).get("freeze"))
+    guard_forward_mode()
     if cannot_be_captured(module):
         return in_eager(module)
     replace_calls(module)
@@ -64,10 +68,16 @@ def backend(
 
 def _through_aot_autograd(module: fx.GraphModule, example_inputs: Sequence[Any], freeze: bool) -> Callable[..., Any]:
     saved_strides: dict = {}
+    addressed: set[int] = set()
     unwrapped = None
+
+    def note_addressed(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        if numbers := addressed_inputs(graph.graph):
+            addressed.update(numbers if len(inputs) == len(example_inputs) else range(len(example_inputs)))
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal unwrapped
+        note_addressed(graph, inputs)
         weights = set(forward_metadata().static_input_indices) if freeze else set()
         function = compile_function(graph, Choices(frozen=sorted(weights - _written_inputs(graph))))
         passes_through = len(inputs) == len(example_inputs) and needs_no_wrappers(forward_metadata())
@@ -75,7 +85,8 @@ def _through_aot_autograd(module: fx.GraphModule, example_inputs: Sequence[Any],
             unwrapped = function.call
         return function
 
-    def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    def forward(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        note_addressed(graph, inputs)
         forward_metadata().bw_donated_idxs = []  # we overwrite no saved tensor, so `retain_graph` need not be refused
         first_saved = forward_metadata().num_forward
         return compile_function(graph, Choices(first_saved=first_saved, saved_strides=saved_strides))
@@ -97,12 +108,13 @@ def _through_aot_autograd(module: fx.GraphModule, example_inputs: Sequence[Any],
         if not is_refused_view(error):
             raise
         return in_eager(module)
-    return unwrapped or guard_miscaptures(module, example_inputs, wrapped)
+    return guard_miscaptures(module, example_inputs, unwrapped or wrapped, addressed)
 
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     save_random_draws(joint.graph)
     save_compared_values(joint.graph)
+    widen_mixed_norms(joint.graph)
     rematerialize(joint.graph)
     return default_partition(joint, *args, **kwargs)
 
@@ -121,7 +133,7 @@ def compile_function(
     drop_effect_tokens(module.graph)
     if needs_host_between(module):
         return run_in_segments(module, lambda segment: compile_function(segment, is_guarded=False))
-    return guard_storage_offsets(module, _device_function(module, choices, is_guarded))
+    return _device_function(module, choices, is_guarded)
 
 
 def _device_function(module: fx.GraphModule, choices: Choices, is_guarded: bool = True) -> DeviceFunction:

@@ -57,8 +57,9 @@ def compile_plan(plan: Plan) -> Executable:
     with _compiling():
         steps = dict.fromkeys(step for step in walk(plan.steps) if isinstance(step, Compute))
         graphs = {step: _stamped_copy(step.graph, number) for number, step in enumerate(steps)}
+        may_train = any(name in plan.state for step in steps for name in step.writes)
         for module in graphs.values():
-            optimize(module)
+            optimize(module, may_train)
         return Executable(lower_plan(plan, graphs, state_orders(plan, graphs)), plan)
 
 

@@ -13,7 +13,7 @@ _library.define("opaque(Tensor x) -> Tensor")
 _library.define("replica_index(Tensor like) -> Tensor")
 _library.define("all_reduce(Tensor x, str reduction, int[] members, int group_size) -> Tensor")
 _library.define("all_gather(Tensor x, int[] members, int group_size) -> Tensor")
-_library.define("seeded_uniform(Tensor seed, int[] shape) -> Tensor")
+_library.define("seeded_uniform(Tensor seed, SymInt[] shape) -> Tensor")
 _DROPOUT = "Tensor? mask, Tensor seed, float dropout, bool is_causal, float? scale"
 _ATTENDED = "Tensor query, Tensor key, Tensor value"
 _library.define(f"attention_with_dropout({_ATTENDED}, {_DROPOUT}) -> (Tensor, Tensor)")

@@ -45,8 +45,11 @@ __all__ = [
     "decomposition_table",
     "default_partition",
     "empty_strided",
+    "enters_forward_mode",
     "forward_metadata",
+    "guard_forward_mode",
     "is_composite",
+    "is_in_forward_mode",
     "is_surely",
     "is_traced_whole",
     "is_transformed",
@@ -179,8 +182,26 @@ def lazy_graph_modules() -> AbstractContextManager[None]:
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:
-    """Whether `torch.func` has wrapped it."""
-    return torch.func.debug_unwrap(tensor) is not tensor
+    """Whether `torch.func` has wrapped it, or it may carry a tangent."""
+    return is_in_forward_mode() or torch.func.debug_unwrap(tensor) is not tensor
+
+
+def is_in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def enters_forward_mode(graph: torch.fx.Graph) -> bool:
+    """Dynamo's graph does so in a way that `is_in_forward_mode` does not see."""
+    return any(getattr(node.target, "__name__", None) == "_enter_dual_level" for node in graph.nodes)
+
+
+def guard_forward_mode() -> None:
+    """Have Dynamo compile the present frame again when it is called at another level of forward-mode AD."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    if TracingContext.try_get() is not None:
+        install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
 
 
 def latest_value(tensor: torch.Tensor) -> torch.Tensor:

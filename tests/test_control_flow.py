@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import fx, nn
+from torch.overrides import TorchFunctionMode
 
 import ipu_dynamo
 from ipu_dynamo import primitives
@@ -10,7 +11,7 @@ from ipu_dynamo.compiler import capture, compile_plan
 from ipu_dynamo.control_flow import cond, repeat, scan, while_loop
 from ipu_dynamo.errors import CompileError
 from ipu_dynamo.plan import Plan, State
-from ipu_dynamo.replacements.recurrent import RecurrentLoops
+from ipu_dynamo.replacements.recurrent import REPLACEMENTS
 
 higher_order = torch.ops.higher_order
 
@@ -222,6 +223,11 @@ RECURRENT = {
     "tanh": lambda: nn.RNN(3, 4, bias=False),
     "relu": lambda: nn.RNN(3, 4, 2, nonlinearity="relu", dropout=1.0),
 }
+
+
+class RecurrentLoops(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return REPLACEMENTS.get(function, function)(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("name", RECURRENT)

@@ -1,18 +1,19 @@
-"""Graphs whose views and writes in place AOT autograd gets wrong. They run in eager, as one host call."""
+"""Graphs that AOT autograd gets wrong, mostly for their views and writes. They run in eager, as one host call."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ipu_dynamo.capture.misread_calls import has_misread_call
+from ipu_dynamo.capture.placement import Condition, is_strided, overlap_alike, stay_apart, stay_put, storage_of
 from ipu_dynamo.device.counters import report_host_call
 from ipu_dynamo.passes.provenance import user_source
-from ipu_dynamo.torch_internals import forward_metadata, pytree, was_written
+from ipu_dynamo.torch_internals import forward_metadata, is_in_forward_mode, pytree, was_written
 
 HOST_CALL = "whole graph"
 
@@ -24,17 +25,17 @@ _NOT_WRITES = {"and_", "or_", "requires_grad_"}
 
 
 def cannot_be_captured(module: fx.GraphModule) -> bool:
-    """`module` is Dynamo's graph."""
+    """`module` is Dynamo's graph. Tracing does not see the tangents that its arguments may carry."""
     faults = (_writes_through_a_lossy_view, _writes_to_a_shared_symbolic_argument, _returns_windows_with_gradients)
-    return any(fault(module) for fault in faults)
+    return is_in_forward_mode() or has_misread_call(module) or any(fault(module) for fault in faults)
 
 
 def _returns_windows_with_gradients(module: fx.GraphModule) -> bool:
     """The gradient of a returned `unfold` comes out wrong where its windows overlap."""
     windows = set().union(*(_storages(node) for node in module.graph.nodes if _name(node) == "unfold"))
     results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
-    strided = [x for x in results if isinstance(x, Tensor) and _is_strided(x)]
-    return any(x.requires_grad and _storage(x) in windows and not x.is_contiguous() for x in strided)
+    strided = [x for x in results if isinstance(x, Tensor) and is_strided(x)]
+    return any(x.requires_grad and storage_of(x) in windows and not x.is_contiguous() for x in strided)
 
 
 def _name(node: fx.Node) -> str:
@@ -44,10 +45,10 @@ def _name(node: fx.Node) -> str:
 def _writes_to_a_shared_symbolic_argument(module: fx.GraphModule) -> bool:
     """Merging such arguments fails if neither is a view that autograd knows of."""
     values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    tensors = list(filter(_is_strided, values))
+    tensors = list(filter(is_strided, values))
     changed = [x for x in tensors if not all(type(size) is int for size in x.shape) and was_written(x)]
     return any(
-        x is not y and x._base is y._base is None and _storage(x) == _storage(y) for x in changed for y in tensors
+        x is not y and x._base is y._base is None and storage_of(x) == storage_of(y) for x in changed for y in tensors
     )
 
 
@@ -67,15 +68,7 @@ def _writes_through_a_lossy_view(module: fx.GraphModule) -> bool:
 
 def _storages(node: fx.Node) -> set[StorageWeakRef]:
     values = pytree.tree_leaves(node.meta.get("example_value"))
-    return {_storage(value) for value in values if _is_strided(value)}
-
-
-def _storage(tensor: Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())
-
-
-def _is_strided(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided
+    return {storage_of(value) for value in values if is_strided(value)}
 
 
 def is_refused_view(error: Exception) -> bool:
@@ -96,12 +89,12 @@ def in_eager(module: fx.GraphModule) -> Callable[..., Any]:
 
 
 def guard_miscaptures(
-    module: fx.GraphModule, examples: Sequence[Any], compiled: Callable[..., Any]
+    module: fx.GraphModule, examples: Sequence[Any], compiled: Callable[..., Any], addressed: Collection[int]
 ) -> Callable[..., Any]:
-    """`compiled` is what AOT autograd has just made of `module`.
+    """`compiled` is what AOT autograd has just made of `module`, and `addressed` are as for `stay_put`.
 
     It merges changed arguments that overlap in memory into one. It then rebuilds returned views from the wrong tensor,
-    and nothing checks that a later call's arguments overlap in the same way.
+    and nothing checks that a later call's arguments overlap in the same way, or not at all.
     """
     metadata = forward_metadata()
     if metadata is None:
@@ -109,13 +102,18 @@ def guard_miscaptures(
     is_merged = len(metadata.input_info) < len(examples)
     if _misplaces_a_result(metadata) or (is_merged and metadata.num_outputs_aliased_to_inputs):
         return in_eager(module)
-    if is_merged:
-        traced = _places(examples)
-        return _provided(lambda args: _places(args) == traced, compiled, in_eager(module))
-    if _reshapes_across_gaps(module, metadata, examples):
+    if not is_merged and _reshapes_across_gaps(module, metadata, examples):
         return in_eager(module)
-    if bases := _bases_of_symbolic_views(metadata):
-        return _provided(lambda args: all(_is_plain(args[base]) for base in bases), compiled, in_eager(module))
+    written = {number for number, argument in enumerate(metadata.input_info) if argument.mutates_data}
+    if written and len(metadata.input_info) != len(examples):
+        written = set(range(len(examples)))
+    conditions = (
+        stay_put(examples, addressed),
+        stay_apart(module, examples, written),
+        overlap_alike(examples) if is_merged else _symbolic_bases_are_plain(metadata),
+    )
+    for condition in filter(None, conditions):
+        compiled = _provided(condition, compiled, in_eager(module))
     return compiled
 
 
@@ -127,15 +125,16 @@ def _reshapes_across_gaps(module: fx.GraphModule, metadata: Any, examples: Seque
     return any(metadata.input_info[base].mutates_data and not examples[base].is_contiguous() for base in bases)
 
 
-def _provided(holds: Callable[[Sequence[Any]], bool], compiled: Callable, eager: Callable) -> Callable[..., Any]:
+def _provided(holds: Condition, compiled: Callable, eager: Callable) -> Callable[..., Any]:
     return lambda *args: (compiled if holds(args) else eager)(*args)
 
 
-def _bases_of_symbolic_views(metadata: Any) -> set[int]:
-    """The changed arguments whose returned views are rebuilt from strides and offsets that assume a plain layout."""
+def _symbolic_bases_are_plain(metadata: Any) -> Condition | None:
+    """Returned views of changed arguments are rebuilt from strides and offsets that assume a plain layout."""
     views = [out for out in metadata.output_info if out.output_type.name == "alias_of_input"]
     symbolic = [out for out in views if out.view_meta_sequence is None]  # the steps that made it are kept only if fixed
-    return {out.base_idx for out in symbolic if metadata.input_info[out.base_idx].mutates_data}
+    bases = {out.base_idx for out in symbolic if metadata.input_info[out.base_idx].mutates_data}
+    return (lambda args: all(_is_plain(args[base]) for base in bases)) if bases else None
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -147,15 +146,3 @@ def _misplaces_a_result(metadata: Any) -> bool:
     returned = [metadata.input_info[out.base_idx] for out in metadata.output_info if out.output_type.name == "is_input"]
     is_changed_inside = any(argument.mutation_type.name == "MUTATED_IN_GRAPH" for argument in returned)
     return is_changed_inside and metadata.num_mutated_inp_runtime_indices > 0
-
-
-def _places(args: Sequence[Any]) -> list[tuple[Any, ...]]:
-    """For each tensor that shares a storage: the first that does, the storage's size, and its own offset in it."""
-    tensors = list(filter(_is_strided, args))
-    addresses = [tensor.untyped_storage().data_ptr() for tensor in tensors]
-    return [
-        (addresses.index(address), tensor.untyped_storage().nbytes(), tensor.storage_offset())
-        if addresses.count(address) > 1
-        else ()
-        for tensor, address in zip(tensors, addresses)
-    ]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ipu_dynamo.passes.signature import storage_owner
+from ipu_dynamo.nodes import storage_owner
 from ipu_dynamo.passes.simplify import remove_dead_code
 from ipu_dynamo.replacements import attention, extremes
 from ipu_dynamo.torch_internals import (

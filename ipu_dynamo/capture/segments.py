@@ -16,8 +16,9 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ipu_dynamo.device.counters import report_host_call
+from ipu_dynamo.nodes import storage_owner
 from ipu_dynamo.passes.provenance import user_source
-from ipu_dynamo.passes.signature import leaves_its_owner, storage_owner
+from ipu_dynamo.passes.signature import leaves_its_owner
 from ipu_dynamo.passes.simplify import subgraphs
 from ipu_dynamo.torch_internals import OpOverload, pytree, schema
 
@@ -63,25 +64,6 @@ def _needs_host(node: fx.Node) -> bool:
     return not is_plain or any(not free_unbacked_symbols(value) <= known for value in results)
 
 
-def guard_storage_offsets(module: fx.GraphModule, compiled: Boxed) -> Boxed:
-    """An offset given to `as_strided` counts from the start of the storage, and Dynamo lets an argument move in it."""
-    inputs = module.graph.find_nodes(op="placeholder")
-    views = module.graph.find_nodes(op="call_function", target=aten.as_strided.default)
-    owners = {storage_owner(node) for node in views if len(node.args) > 3 or node.kwargs}
-    offsets = {number: node.meta["val"].storage_offset() for number, node in enumerate(inputs) if node in owners}
-    offsets = {number: offset for number, offset in offsets.items() if isinstance(offset, int)}
-    if not offsets:
-        return compiled
-    on_host = _in_stages(module, [_host_stage(node) for node in module.graph.nodes if node.op == "call_function"])
-
-    def run(args: list[Any]) -> Sequence[Any]:
-        as_traced = all(args[number].storage_offset() == offset for number, offset in offsets.items())
-        return (compiled if as_traced else on_host)(args)
-
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
-
-
 def needs_host_between(module: fx.GraphModule) -> bool:
     return any(map(_needs_host, module.graph.nodes))
 
@@ -102,10 +84,6 @@ def run_in_segments(module: fx.GraphModule, compile_segment: Callable[[fx.GraphM
     for is_host, group in groupby(calls, on_host.__getitem__):
         run = list(group)
         stages += list(map(_host_stage, run)) if is_host else [_device_stage(module, run, compile_segment)]
-    return _in_stages(module, stages)
-
-
-def _in_stages(module: fx.GraphModule, stages: Sequence[Callable[[dict[fx.Node, Any]], None]]) -> Boxed:
     inputs = module.graph.find_nodes(op="placeholder")
     attributes = {node: operator.attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")}
 

@@ -22,8 +22,8 @@ _EXTRA = (
 
 
 def decompositions(kept: Collection[OpOverload]) -> dict[OpOverload, Callable]:
-    """Torch's decompositions and ours, less the ops that are `kept` whole because they have a rule."""
+    """Our decompositions, and torch's for the ops that are not `kept` whole because they have a rule."""
     overloads = (getattr(packet, name) for packet in _EXTRA for name in packet.overloads())
     extra = {op: decomposition_table[op] for op in overloads if op in decomposition_table}
-    table: dict = core_aten_decompositions() | extra | COMPOSITES
-    return {op: rule for op, rule in table.items() if op not in kept}
+    table: dict = core_aten_decompositions() | extra
+    return {op: rule for op, rule in table.items() if op not in kept} | COMPOSITES

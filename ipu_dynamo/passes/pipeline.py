@@ -6,6 +6,7 @@ from torch import fx
 
 from ipu_dynamo import debug
 from ipu_dynamo.passes.attention import find_attention
+from ipu_dynamo.passes.mixed_norms import widen_mixed_norms
 from ipu_dynamo.passes.rematerialize import rematerialize
 from ipu_dynamo.passes.signature import anchor_strided_views
 from ipu_dynamo.passes.simplify import drop_copies, fold_constants, merge_duplicates, remove_dead_code
@@ -17,10 +18,12 @@ PIPELINE = (
     fold_constants,
     merge_duplicates,
     remove_dead_code,
+    widen_mixed_norms,
     find_attention,
-    rematerialize,
     remove_dead_code,
 )
+# For a graph that holds a forward and a backward pass. Under `torch.compile` that is only the joint graph.
+FOR_TRAINING = (rematerialize, remove_dead_code)
 
 
 def duplicate(module: fx.GraphModule) -> fx.GraphModule:
@@ -36,12 +39,12 @@ def duplicate(module: fx.GraphModule) -> fx.GraphModule:
     return result
 
 
-def optimize(module: fx.GraphModule) -> None:
+def optimize(module: fx.GraphModule, may_train: bool = False) -> None:
     for body in module.children():
         if isinstance(body, fx.GraphModule):
-            optimize(body)
+            optimize(body, may_train)
             body.recompile()  # a host call may run it
     debug.show("graph", lambda: module.graph)
-    for run in PIPELINE:
+    for run in PIPELINE + (FOR_TRAINING if may_train else ()):
         run(module.graph)
         debug.show("passes", lambda: module.graph, run.__name__)

@@ -10,7 +10,7 @@ import operator
 import torch
 from torch import fx
 
-from ipu_dynamo.nodes import compared_values
+from ipu_dynamo.nodes import compared_values, only_reindexes
 from ipu_dynamo.passes.simplify import is_random
 from ipu_dynamo.torch_internals import OpOverload, size_hint
 
@@ -98,20 +98,25 @@ class _Plan:
         ]
 
 
-def _is_view(node: fx.Node) -> bool:
-    is_alias = getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
-    return is_alias and isinstance(node.meta.get("val"), torch.Tensor) and "strided" not in str(node.target)
+def _is_portable_view(node: fx.Node) -> bool:
+    """One that can be made again on a copy of its base, whatever that copy's layout."""
+    return only_reindexes(node) and isinstance(node.meta.get("val"), torch.Tensor) and "strided" not in str(node.target)
 
 
 def _root(node: fx.Node) -> fx.Node:
-    while _is_view(node):
+    while _is_portable_view(node):
         node = node.all_input_nodes[0]
     return node
 
 
 def _is_reader(node: fx.Node) -> bool:
     gives_tensors = isinstance(node.meta.get("val"), (torch.Tensor, tuple, list))
-    return node.op == "call_function" and gives_tensors and not _is_view(node) and node.target is not aten.copy_.default
+    return (
+        node.op == "call_function"
+        and gives_tensors
+        and not _is_portable_view(node)
+        and node.target is not aten.copy_.default
+    )
 
 
 def _is_large(node: fx.Node) -> bool:

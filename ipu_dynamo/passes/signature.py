@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,8 +11,9 @@ import torch
 from torch import fx
 
 from ipu_dynamo.errors import CompileError
+from ipu_dynamo.nodes import storage_owner
 from ipu_dynamo.passes.provenance import user_source
-from ipu_dynamo.torch_internals import OpOverload, schema
+from ipu_dynamo.torch_internals import schema
 
 aten = torch.ops.aten
 
@@ -34,18 +34,6 @@ class Output:
 class Signature:
     outputs: list[Any]  # each an Output, or a number that is returned as it is
     writes: dict[int, int]  # the write table: for each input that changes, the position of its new value
-
-
-def storage_owner(node: fx.Node) -> fx.Node:
-    """The node whose memory this one is a view of."""
-    while True:
-        source = node.args[0] if node.target is operator.getitem else node
-        assert isinstance(source, fx.Node)
-        if source.target is not aten.copy_.default and not (
-            isinstance(source.target, OpOverload) and source.target.is_view
-        ):
-            return node
-        node = source.args[0]  # type: ignore[assignment]
 
 
 def extract_signature(graph: fx.Graph, first_saved: int | None, relaid: Collection[str] = ()) -> Signature:

@@ -11,6 +11,8 @@ from ipu_dynamo.torch_internals import OpOverload
 aten = torch.ops.aten
 
 _COPIES = (aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
+_REINTERPRETATIONS = (aten.view.dtype, aten.view_as_complex.default)
+_DEVICE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _CHECKS = (aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default)
 _FOLDED = {
     aten.add.Tensor: operator.add,
@@ -47,16 +49,20 @@ def has_effect(node: fx.Node) -> bool:
 
 def drop_copies(graph: fx.Graph) -> None:
     """In a functional graph a copy is its original. Results get their own memory when they are written back."""
-    for node in graph.nodes:
+    for node in reversed(graph.nodes):
         if node.target in _COPIES and not any(_depends_on_layout(user) for user in node.users):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
 
 
 def _depends_on_layout(node: fx.Node) -> bool:
-    """Whether it is anything but a plain ATen op, or one that addresses storage."""
+    """Whether it is anything but a plain ATen op, or one that addresses storage, or a view that the host may make."""
+    if node.target in (aten.view.default, aten._unsafe_view.default):
+        return node.meta["val"].dtype not in _DEVICE_FLOATS
     return node.op == "call_function" and (
-        getattr(node.target, "namespace", "") != "aten" or "strided" in str(node.target)
+        getattr(node.target, "namespace", "") != "aten"
+        or "strided" in str(node.target)
+        or node.target in _REINTERPRETATIONS
     )
 
 

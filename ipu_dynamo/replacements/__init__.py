@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from ipu_dynamo.replacements import attention, extremes, recurrent
+from ipu_dynamo.torch_internals import enters_forward_mode
 
 __all__ = ["REPLACEMENTS", "replace_calls"]
 
@@ -14,6 +15,8 @@ REPLACEMENTS: dict[Any, Callable] = attention.REPLACEMENTS | extremes.REPLACEMEN
 
 def replace_calls(module: fx.GraphModule) -> None:
     """Make the swap in a graph from Dynamo, and in those of its checkpoints and branches."""
+    if enters_forward_mode(module.graph):
+        return  # ours have no rules for tangents
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             calls = [node for node in part.graph.nodes if _callee(node) in REPLACEMENTS]

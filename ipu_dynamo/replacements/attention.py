@@ -19,8 +19,9 @@ class _DroppingAttention(torch.autograd.Function):
     """The backward pass draws the same mask again from the seed."""
 
     @staticmethod
-    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
-        seed = torch.randint(2**62, ())
+    def forward(
+        context: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, seed: Tensor, *settings: Any
+    ) -> Tensor:
         out, logsumexp = ops.attention_with_dropout(query, key, value, mask, seed, *settings)
         context.save_for_backward(query, key, value, out, logsumexp, mask, seed)
         context.settings = settings
@@ -35,7 +36,7 @@ class _DroppingAttention(torch.autograd.Function):
             gradients = torch.autograd.grad(out, (q, k, v), upstream, create_graph=True)
         else:
             gradients = ops.attention_with_dropout_backward(upstream, *context.saved_tensors, *context.settings)
-        return *gradients, None, *(None for _ in context.settings)
+        return *gradients, None, None, *(None for _ in context.settings)
 
 
 def _spelled_out(
@@ -63,7 +64,7 @@ def _is_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sh
         return False
     if not (query.dim() == key.dim() == 4 and query.dtype == key.dtype == value.dtype and query.is_floating_point()):
         return False
-    if mask is not None and (mask.requires_grad or mask.dtype not in (torch.bool, torch.float32, query.dtype)):
+    if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
         return False
     if 0 in (*query.shape, *key.shape) or key.shape != value.shape or key.shape[::3] != query.shape[::3]:
         return False
@@ -92,7 +93,10 @@ def scaled_dot_product_attention(
         if _is_plain(q, k, v, mask, enable_gqa):
             if mask is not None and mask.dtype == torch.bool:
                 mask = torch.where(mask, 0.0, -torch.inf)
-            return _DroppingAttention.apply(q, k, v, mask, dropout_p, is_causal, scale)
+            seed = torch.randint(2**62, ())
+            # The kernel has no gradient for a mask. A checkpoint runs once without gradients, and must drop the same.
+            attend = _spelled_out if mask is not None and mask.requires_grad else _DroppingAttention.apply
+            return attend(q, k, v, mask, seed, dropout_p, is_causal, scale)
     return _ORIGINAL(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 

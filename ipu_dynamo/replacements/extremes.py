@@ -23,5 +23,5 @@ def _selecting(original: Callable[..., Any]) -> Callable[..., Any]:
 REPLACEMENTS: dict[Any, Callable] = {
     original: _selecting(original)
     for owner in (torch, Tensor)
-    for original in (getattr(owner, name) for name in ("max", "min", "median"))
+    for original in (getattr(owner, name) for name in ("max", "min", "median", "nanmedian"))
 }

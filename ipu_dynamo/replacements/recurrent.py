@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ipu_dynamo.control_flow import scan
+from ipu_dynamo.torch_internals import is_transformed, pytree
 
-__all__ = ["REPLACEMENTS", "RecurrentLoops", "gru", "lstm", "rnn_relu", "rnn_tanh"]
+__all__ = ["REPLACEMENTS", "gru", "lstm", "rnn_relu", "rnn_tanh"]
 
 # One direction of one layer: (inputs [time, batch, features], state, weights, reverse) -> (outputs, state).
 Layer = Callable[[Tensor, list[Tensor], "_Weights", bool], tuple[Tensor, list[Tensor]]]
@@ -126,7 +126,9 @@ def _stack_of(layer: Layer, original: Callable[..., tuple[Tensor, ...]]) -> Call
     def recurrent(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         # A packed sequence has another batch size at each step, and autocast picks its own types.
         packed = "batch_sizes" in kwargs or (len(args) > 3 and not isinstance(args[3], bool))
-        return (original if packed or torch.is_autocast_enabled("cpu") else padded)(*args, **kwargs)
+        # Our loops have rules for none of `torch.func`'s transforms.
+        transformed = any(is_transformed(x) for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor))
+        return (original if packed or transformed or torch.is_autocast_enabled("cpu") else padded)(*args, **kwargs)
 
     recurrent.__name__ = recurrent.__qualname__ = original.__name__
     recurrent.__doc__ = f"`torch.{original.__name__}`, as one scan for each layer and direction."
@@ -144,10 +146,3 @@ REPLACEMENTS: dict[Any, Callable] = {
     torch.rnn_tanh: rnn_tanh,
     torch.rnn_relu: rnn_relu,
 }
-
-
-class RecurrentLoops(TorchFunctionMode):
-    """While it is entered, `nn.LSTM`, `nn.GRU` and `nn.RNN` run as loops."""
-
-    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        return REPLACEMENTS.get(function, function)(*args, **(kwargs or {}))

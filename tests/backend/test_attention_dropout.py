@@ -126,3 +126,9 @@ def test_torchs_transformer_layer_trains_on_the_fused_kernels():
         losses = [step(x).item() for _ in range(40)]
     assert {"attention", "attentiongradient"} <= kernels_of(profile)
     assert losses[-1] < losses[0] / 4
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_mask_gets_its_gradient(dynamic):
+    operands = *torch.randn(3, 2, 3, 6, 8), torch.randn(3, 6, 6)
+    assert_matches_eager(attend_dropping_none, *(x.clone() for x in operands), gradients=True, dynamic=dynamic)

@@ -65,6 +65,8 @@ def test_attention_refuses_fewer_values_than_keys():
         lambda x: x.uniform_(3, -1),
         lambda x: torch.bernoulli(x * 2),
         lambda x: x.bernoulli_(1.5),
+        lambda x: torch.aminmax(x, dim=0, out=(x[0].double(), x[1].double())),
+        lambda x: torch.complex(x, x, out=x.cdouble()),
     ],
 )
 def test_what_eager_refuses_and_fake_tensors_accept(program):
@@ -175,7 +177,7 @@ def test_a_sign_copied_in_float64_and_stored_as_half(shape):
     assert_matches_eager(lambda x, sign: x.copysign(sign).half(), x, sign)
 
 
-@pytest.mark.parametrize("extreme", [lambda x: x.max(), torch.min, lambda x: x.median()])
+@pytest.mark.parametrize("extreme", [lambda x: x.max(), torch.min, lambda x: x.median(), torch.nanmedian])
 def test_an_infinite_gradient_reaches_only_a_tensors_extreme(extreme):
     def program(x):
         peak = extreme(x)
@@ -198,3 +200,49 @@ def test_a_reshape_of_a_changed_argument_with_gaps():
         return x.fill_(-1).squeeze().reshape(3, 3, 10, 5).unsqueeze(1)
 
     assert_matches_eager(program, torch.randn(5, 10, 3, 7)[..., 1::2], host_ops=[miscaptures.HOST_CALL])
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 0, 3), (0, 4, 0), (0, 4, 3)])
+def test_gradients_of_a_group_norm_of_nothing(shape):
+    assert_matches_eager(torch.nn.GroupNorm(2, 4), torch.randn(shape), gradients=True)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: x.t().contiguous().view(torch.uint8) + 1,
+        lambda x: torch.view_as_real(torch.view_as_complex(x.t().contiguous().detach())) + 1,
+        lambda x: torch.view_as_real(torch.view_as_complex(x[0, 1:3].clone())) + 1,
+        lambda x: torch.fft.fft(x).t().reshape(-1).real + 1,
+    ],
+)
+def test_a_copy_that_a_view_on_the_host_needs(program):
+    x = torch.randn(2, 4)
+    torch.testing.assert_close(torch.compile(program, backend="ipu")(x), program(x))
+
+
+def test_a_range_whose_bounds_are_fractions_of_a_symbolic_size():
+    def program(x):
+        return torch.arange(0, 1, 1 / len(x)) + x, torch.arange(len(x) / 3, 10)
+
+    assert_matches_eager(program, torch.randn(8), dynamic=True)
+
+
+def test_an_out_of_another_dtype_is_computed_in():
+    def program(x, out):
+        return torch.sum(x, 0, out=out)
+
+    x = torch.full((4, 3), 0.75)
+    assert_matches_eager(program, x, torch.zeros(3))
+    assert_matches_eager(program, x, torch.zeros(3, dtype=torch.int64), host_ops=[miscaptures.HOST_CALL])
+
+
+@pytest.mark.parametrize(("mode", "factor"), [("nearest", 1.05), ("nearest", 2.05), ("bilinear", (1.5, 1.05))])
+def test_a_scale_factor_that_adds_less_than_a_pixel(mode, factor):
+    resize = torch.nn.Upsample(scale_factor=factor, mode=mode)
+    assert_matches_eager(resize, torch.randn(1, 2, 9, 9), gradients=True, host_ops=[miscaptures.HOST_CALL])
+    assert_matches_eager(resize, torch.randn(1, 2, 21, 21))
+
+
+def test_a_nan_gets_no_gradient_through_relu6():
+    assert_matches_eager(F.relu6, torch.tensor([torch.nan, 0, 1, 6] * 32), gradients=True)

@@ -7,7 +7,7 @@ import torch
 from ipu_dynamo.errors import DeviceError
 from ipu_dynamo.lowering.context import current
 from ipu_dynamo.lowering.lazy import Element, Lazy, assign, full
-from ipu_dynamo.lowering.loops.expressions import Checked, as_expr, value_of
+from ipu_dynamo.lowering.loops.expressions import Checked, Expr, as_expr, value_of
 from ipu_dynamo.lowering.registry import READS_NOTHING, expected, lowers
 from ipu_dynamo.lowering.work import VARIABLE
 
@@ -35,10 +35,14 @@ def copy(target: Lazy, source: Lazy, non_blocking: bool = False) -> Lazy:
     return source.reshape(source.shape[extra:]).to(target.dtype).expand(target.shape)
 
 
+def _is_fraction(number: Any) -> bool:
+    return number.dtype.is_floating_point if isinstance(number, Expr) else isinstance(number, float)
+
+
 @lowers(aten.arange)
 def arange(*bounds: Any, **_: Any) -> Element:
     start, step = (bounds[0] if len(bounds) > 1 else 0), (bounds[2] if len(bounds) > 2 else 1)
-    if expected().dtype.is_floating_point and any(isinstance(bound, float) for bound in bounds):
+    if expected().dtype.is_floating_point and any(map(_is_fraction, bounds)):
         return lambda index: value_of(index[0]).to(torch.float64) * step + start
     return lambda index: value_of(index[0]) * as_expr(step, torch.int64) + as_expr(start, torch.int64)
 

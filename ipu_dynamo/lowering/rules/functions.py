@@ -80,7 +80,8 @@ def hardtanh(x: Expr, low: Expr | float = -1.0, high: Expr | float = 1.0) -> Exp
 
 @elementwise(aten.hardtanh_backward)
 def hardtanh_backward(gradient: Expr, x: Expr, low: Expr, high: Expr) -> Expr:
-    return where((x <= low) | (x >= high), 0, gradient)
+    """NaN gets no gradient, as in eager's vector loop. Its scalar tail passes one on."""
+    return where((x > low) & (x < high), gradient, 0)
 
 
 @elementwise(aten.sigmoid)

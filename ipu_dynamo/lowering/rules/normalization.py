@@ -90,19 +90,12 @@ def layer_norm(x: Lazy, shape: Sequence[Index], weight: Lazy | None, bias: Lazy 
     return _affine((x - centre) * scale, weight, bias), centre, scale
 
 
-def _lost_digits(centre: Lazy, weight: Lazy | None) -> bool:
-    """With half inputs and float32 weights, eager saves a float32 mean, but a traced graph saves a half one."""
-    return weight is not None and centre.dtype.itemsize < weight.dtype.itemsize
-
-
 @lowers(aten.native_layer_norm_backward)
 def layer_norm_backward(
     gradient: Lazy, x: Lazy, shape: Sequence[Index], centre: Lazy, scale: Lazy, weight: Lazy | None, *_: Any
 ) -> tuple[Lazy, ...]:
     gradient, leading = _wide(gradient.keep()), range(x.ndim - len(shape))
     dims = list(range(len(leading), x.ndim))
-    if _lost_digits(centre, weight):
-        centre = mean(_wide(x), dims).keep()
     normalized = (_wide(x) - centre) * scale
     weight_gradient, bias_gradient = total(gradient * normalized, leading), total(gradient, leading)
     scaled = _affine(gradient, weight, None)
@@ -209,8 +202,6 @@ def group_norm(x: Lazy, weight: Any, bias: Any, _: Index, __: Index, ___: Index,
 @lowers(aten.native_group_norm_backward)
 def group_norm_backward(gradient: Lazy, x: Lazy, centre: Lazy, inverse: Lazy, weight: Any, *_: Any) -> tuple[Lazy, ...]:
     groups, space, inverse = centre.shape[1], range(2, x.ndim), _for_each_channel(inverse, x)
-    if _lost_digits(centre, weight):
-        centre = _over_groups(mean(_wide(x), space), groups)
     gradient, distance = _wide(gradient), _wide(x) - _for_each_channel(centre, x)
     weight = weight and _per_channel(weight, x)
     sums, moment = total(gradient, space), (total(distance * gradient, space) * inverse).keep()

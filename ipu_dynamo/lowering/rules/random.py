@@ -150,11 +150,10 @@ _draws(aten.randint_like.default, aten.randint_like.low_dtype)(lambda _, *bounds
 @lowers(aten.native_dropout)
 def dropout(x: Lazy, probability: Any, train: bool | None) -> tuple[Lazy, Lazy]:
     probability = probability if train is not False else 0.0
-    order = x.memory_order()
-    draws = uniform(tuple(x.shape[dim] for dim in order)).permute([order.index(dim) for dim in range(x.ndim)])
-    kept = draws.map(lambda draw: draw >= probability)
+    # The draws do not follow the layout, which may be another when a checkpoint runs this again with gradients.
+    kept = uniform(x.shape).map(lambda draw: draw >= probability)
     if is_used(1):
-        kept.move_to(current().allocate(x.shape, torch.bool, order))
+        kept.move_to(current().allocate(x.shape, torch.bool, x.memory_order()))
     scale = 0.0 if probability == 1 else 1 / (1 - probability)
     return pointwise(lambda value, keep: value * where(keep, as_expr(scale, compute_type(x.dtype)), 0), x, kept), kept
 

@@ -5,6 +5,7 @@ from ipu_dynamo.passes.composites import (  # noqa: F401
     embedding_bag,
     grid_sampling,
     indexing,
+    normalization,
     random,
     resampling,
     statistics,
