@@ -243,3 +243,11 @@ def quiet_fake_tensors() -> Iterator[None]:
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def next_autograd_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def autograd_number(step: Any) -> int:
+    return step._sequence_nr()

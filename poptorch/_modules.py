@@ -1,11 +1,10 @@
 """Prepare the user's modules for one trace, and leave them as they were."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from poptorch._attachments import lent_names
 from poptorch._blocks import block_of
@@ -60,22 +59,12 @@ def _holds_traced(value: Any) -> bool:
     return is_traced(value)
 
 
-@contextmanager
-def following_modules(model: nn.Module, trace: Trace) -> Iterator[None]:
+def following_modules(model: nn.Module, trace: Trace) -> AbstractContextManager[None]:
     """Begin marked modules' blocks, and note each module's name on its nodes."""
     names = {id(module): name for name, module in model.named_modules()} if trace.options.module_namescope else {}
-    callers: list[str] = []
 
-    def enter(module: nn.Module, args: Any) -> None:
-        if current_trace() is trace:  # The hooks are global, and other threads may be running models.
-            callers.append(trace.notes.get("module", ""))
-            trace.note(module=names.get(id(module), callers[-1]))
-            if block := block_of(module):
-                trace.begin_block(*block)
+    def begin_block(module: nn.Module, _: Any) -> None:
+        if current_trace() is trace and (block := block_of(module)):  # A CPU function's modules run outside the trace.
+            trace.begin_block(*block)
 
-    def leave(module: nn.Module, args: Any, result: Any) -> None:
-        if current_trace() is trace and callers:
-            trace.note(module=callers.pop())
-
-    with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
-        yield
+    return trace.notes.naming(names, begin_block)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ipu_dynamo.plan import Branch, Send, Step, Stream
 from ipu_dynamo.shared_ops.elements import to_int32
+from ipu_dynamo.shared_ops.outputs import tick, total_type
 from poptorch._splicing import Splice
 from poptorch._traced import Spec
 from poptorch._update import add, zeros
@@ -58,10 +59,7 @@ class Outlet:
 
     def _total(self, splice: Splice, variable: str) -> str:
         spec, total = splice.specs[variable], f"total/{variable}"
-        dtype = spec.dtype
-        if dtype != torch.bool:
-            dtype = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64)
-        self.prologue.apply(zeros, {}, {"zeros": total}, Spec(spec.shape, dtype))
+        self.prologue.apply(zeros, {}, {"zeros": total}, Spec(spec.shape, total_type(spec.dtype)))
         splice.apply(add, {"total": total, "term": variable}, {"total": total}, 1.0)
         self.kept.add(total)
         return total
@@ -81,6 +79,5 @@ def _narrow(values: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
 
 
 def _tick(values: Mapping[str, Tensor], period: int) -> Mapping[str, Tensor]:
-    counter = values["counter"] + 1
-    due = counter == period
-    return {"counter": torch.where(due, 0, counter), "due": due}
+    counter, due = tick(values["counter"], period)
+    return {"counter": counter, "due": due}

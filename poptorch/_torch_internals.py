@@ -50,14 +50,6 @@ def pass_as_parameter(tensor: Tensor) -> None:
     tensor._is_param = True  # type: ignore[attr-defined]
 
 
-def next_autograd_number() -> int:
-    return torch.autograd._get_sequence_nr()
-
-
-def autograd_number(step: Any) -> int:
-    return step._sequence_nr()
-
-
 def ignoring_subclasses() -> AbstractContextManager:
     return torch._C.DisableTorchFunctionSubclass()
 

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import Tensor, fx
 
-from ipu_dynamo.compiler import annotate, user_line
+from ipu_dynamo.compiler import user_line
+from ipu_dynamo.notes import Notes
 from ipu_dynamo.torch_internals import node_of, outside_capture
 from poptorch._errors import located
 from poptorch._selections import as_selection, count_of
 from poptorch._strategies import Place
-from poptorch._torch_internals import next_autograd_number
 from poptorch.options import Options
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -54,34 +53,17 @@ class Trace:
         # The IPU of each run of consecutive ops.
         self.route: list[int] = []
         self.places: dict[str, Place] = {}
-        self.notes: dict[str, Any] = {}
-        self._annotation = ExitStack()
-        self._history: list[tuple[int, dict[str, Any]]] = []
+        self.notes = Notes(phase="backward")
 
     @contextmanager
     def active(self) -> Iterator[None]:
         token = _current.set(self)
         try:
-            with self._annotation:
-                self.note(phase="forward", segment=0, ipu=0, stage=0)
+            with self.notes:
+                self.notes.change(phase="forward", segment=0, ipu=0, stage=0)
                 yield
         finally:
             _current.reset(token)
-
-    def note(self, **changes: Any) -> None:
-        """Change the notes that nodes are stamped with from here on."""
-        self.notes = self.notes | changes
-        self._history.append((next_autograd_number(), self.notes))
-        self._stamp(self.notes)
-
-    def note_backward_of(self, autograd_number: int, *_: Any) -> None:
-        """Stamp what an autograd node emits with the notes of the forward op that made it."""
-        index = bisect_right(self._history, autograd_number, key=lambda entry: entry[0]) - 1
-        self._stamp(self._history[index][1] | {"phase": "backward"})
-
-    def _stamp(self, notes: dict[str, Any]) -> None:
-        self._annotation.close()
-        self._annotation.enter_context(annotate(**notes))
 
     def begin_block(self, user_id: Any, ipu_id: int | None) -> None:
         if user_id is None:
@@ -91,11 +73,11 @@ class Trace:
         self.between_blocks = False
         if place.ipu != self.notes["ipu"] and int(self.options._Popart.options.get("autoRecomputation", 0)):
             self.begin_segment()
-        self.note(**asdict(place))
+        self.notes.change(**asdict(place))
 
     def begin_segment(self) -> None:
         """What the ops so far computed is recomputed for the backward pass, unless later ops read it."""
-        self.note(segment=self.notes["segment"] + 1)
+        self.notes.change(segment=self.notes["segment"] + 1)
 
     def record_op(self) -> None:
         if self.between_blocks:

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -155,14 +154,8 @@ def _backward(trace: Trace, live: dict[str, Tensor], weights: Mapping[str, Tenso
     trainable = {name: live[names.weight(name)] for name in weights if live[names.weight(name)].requires_grad}
     if not (loss.requires_grad and trainable):
         return {names.LOSS: loss}
-    pending, seen = [loss.grad_fn], set()
-    while pending:
-        step = pending.pop()
-        if step is not None and step not in seen:
-            seen.add(step)
-            step.register_prehook(partial(trace.note_backward_of, internals.autograd_number(step)))
-            pending += [following for following, _ in step.next_functions]
-    trace.note(phase="backward")
+    trace.notes.follow_gradients([loss])
+    trace.notes.change(phase="backward")
     seed = live[names.LOSS_SCALE].to(loss.dtype).expand(loss.shape)
     gradients = torch.autograd.grad(loss, list(trainable.values()), seed, allow_unused=True)
     if checks_floats(trace.options) and not trace.options.Training.automatic_loss_scaling:

@@ -121,12 +121,12 @@ class NameScope:
 
     def __enter__(self) -> None:
         if trace := current_trace():
-            self._outer.append(trace.notes.get("module", ""))
-            trace.note(module=f"{self._outer[-1]}.{self._name}".lstrip("."))
+            self._outer.append(trace.notes.current.get("module", ""))
+            trace.notes.change(module=f"{self._outer[-1]}.{self._name}".lstrip("."))
 
     def __exit__(self, *exception: Any) -> None:
         if trace := current_trace():
-            trace.note(module=self._outer.pop())
+            trace.notes.change(module=self._outer.pop())
 
 
 class Attribute:

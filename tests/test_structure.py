@@ -15,7 +15,7 @@ LAYERS = [
     ["collector", "errors", "debug", "plan", "primitives", "supported", "torch_internals", "training"],
     ["nodes"],
     ["program", "passes", "storage", "shared_ops"],
-    ["lowering", "control_flow", "hardware", "recomputation"],
+    ["lowering", "control_flow", "hardware", "notes", "recomputation"],
     ["device", "replacements"],
     ["compiler", "capture"],
     ["backend", "estimation"],

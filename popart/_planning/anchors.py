@@ -6,8 +6,10 @@ import torch
 
 from ipu_dynamo.compiler import capture
 from ipu_dynamo.plan import Branch, Compute, Send, Step, Stream
+from ipu_dynamo.shared_ops.elements import to_int32
+from ipu_dynamo.shared_ops.outputs import tick, total_type
 from popart._data_flow import DataFlow
-from popart._enums import AnchorReturnTypeId
+from popart._enums import AnchorReturnTypeId, DataType
 from popart._planning.ports import Port
 from popart._planning.variables import Tensors, stand_in
 
@@ -29,9 +31,11 @@ class Collector:
             if flow.art(name).id() == AnchorReturnTypeId.EveryN:
                 self.periods[port.stream.name] = flow.art(name).rp()
         self.totals = {
-            f"sum:{each.name}": stand_in(each.shape, torch.promote_types(each.dtype, _sum_type(each.dtype)))
+            f"sum:{each.name}": stand_in(each.shape, total_type(each.dtype))
             for each in self.streams[AnchorReturnTypeId.Sum]
         }
+        # A stream's dtype does not tell these from unsigned ones.
+        self.int32 = {port.stream.name for port in ports.values() if port.info.dataType() == DataType.INT32}
         self.counters = {f"count:{name}": stand_in((), torch.int64) for name in self.periods}
 
     def start(self) -> list[Step]:
@@ -42,8 +46,7 @@ class Collector:
         counter, due = f"count:{stream.name}", f"due:{stream.name}"
 
         def advance(variables: Tensors) -> Tensors:
-            seen = variables[counter] + 1
-            return {counter: seen, due: seen % self.periods[stream.name] == 0}
+            return dict(zip((counter, due), tick(variables[counter], self.periods[stream.name])))
 
         return [capture(advance, {counter: self.counters[counter]}), Branch(due, [Send(stream.name, stream)])]
 
@@ -63,9 +66,12 @@ class Collector:
         return steps
 
     def finish(self) -> list[Step]:
-        finals = [Send(stream.name, stream) for stream in self.streams[AnchorReturnTypeId.Final]]
-        return [*finals, *(Send(f"sum:{stream.name}", stream) for stream in self.streams[AnchorReturnTypeId.Sum])]
+        steps: list[Step] = [Send(stream.name, stream) for stream in self.streams[AnchorReturnTypeId.Final]]
+        for stream in self.streams[AnchorReturnTypeId.Sum]:
+            total = f"sum:{stream.name}"
+            steps += self._narrowed(total, stream) if stream.name in self.int32 else [Send(total, stream)]
+        return steps
 
-
-def _sum_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype.is_floating_point else torch.int64
+    def _narrowed(self, total: str, stream: Stream) -> list[Step]:
+        narrow = capture(lambda variables: {stream.name: to_int32(variables[total])}, {total: self.totals[total]})
+        return [narrow, Send(stream.name, stream)]

@@ -15,6 +15,10 @@ from popart._importer.values import Call
 Ints = Sequence[int]
 
 
+def _require_kernel(weight: Tensor, kernel_shape: Ints) -> None:
+    require(tuple(kernel_shape) in ((), weight.shape[2:]), f"kernel_shape {kernel_shape} is not that of its weights.")
+
+
 @rule("Conv", rounds=True)
 def conv(
     x: Tensor,
@@ -28,7 +32,7 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    require(tuple(kernel_shape) in ((), weight.shape[2:]), f"kernel_shape {kernel_shape} is not that of its weights.")
+    _require_kernel(weight, kernel_shape)
     return windows.convolve(x, weight, bias, Geometry(strides, dilations, pads, auto_pad), group)
 
 
@@ -47,7 +51,7 @@ def conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    require(tuple(kernel_shape) in ((), weight.shape[2:]), f"kernel_shape {kernel_shape} is not that of its weights.")
+    _require_kernel(weight, kernel_shape)
     geometry = Geometry(strides, dilations, pads, auto_pad)
     y = windows.convolve_transposed(x, weight, geometry, group, output_padding, output_shape)
     return y if bias is None else y + along(bias, 1, y.dim())
