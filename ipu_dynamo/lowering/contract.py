@@ -5,15 +5,18 @@ from __future__ import annotations
 from ipu_dynamo.lowering import pairs
 from ipu_dynamo.lowering.context import current
 from ipu_dynamo.lowering.kernels import tiling
+from ipu_dynamo.lowering.kernels.matrix_unit import costs as unit_costs
+from ipu_dynamo.lowering.kernels.matrix_unit.pieces import unpaired_pieces
+from ipu_dynamo.lowering.kernels.operands import ProductAxes
 from ipu_dynamo.lowering.kernels.packing import Pack
-from ipu_dynamo.lowering.kernels.product import Product, ProductAxes
+from ipu_dynamo.lowering.kernels.product import Product
 from ipu_dynamo.lowering.kernels.register_tile import PAIR, TileShape, sum_type
-from ipu_dynamo.lowering.kernels.statements import Statement, reads_along, strides_in_vector
+from ipu_dynamo.lowering.kernels.statements import Statement, reads_along
+from ipu_dynamo.lowering.kernels.tiling import Reading
 from ipu_dynamo.lowering.lazy import Lazy, full, stored
 from ipu_dynamo.lowering.loops.expressions import Expr, Load, compute_type
 from ipu_dynamo.lowering.loops.indices import (
     Axis,
-    Computed,
     Index,
     extents,
     positions,
@@ -22,13 +25,12 @@ from ipu_dynamo.lowering.loops.indices import (
     terms_of,
     typical,
 )
-from ipu_dynamo.lowering.loops.nodes import descendants, leaves_of, of_type
+from ipu_dynamo.lowering.loops.nodes import leaves_of
+from ipu_dynamo.lowering.reading import FEW_ROWS, choose_reading, is_plain, sizes_of
 from ipu_dynamo.lowering.reduce import total
 
-_FEW_ROWS = 16  # up to here, packing the right operand costs more than it saves
 _LONG_ROW = 2048
 _SHALLOWEST_PART = 256
-_SHORT_STRIDE = 256  # bytes between rows that still follow each other closely enough for the caches
 
 
 def contract(left: Lazy, right: Lazy, batch_inside: bool = False) -> Lazy:
@@ -47,16 +49,15 @@ def contract(left: Lazy, right: Lazy, batch_inside: bool = False) -> Lazy:
         left_load, element = _left_in_pairs(left, single, axes), pairs.paired(element, single.step, axes.step)
     else:
         left_load = _left_in_memory(left.to(dtype), axes)
-    shape = tile_for(axes.row.extent, columns, left)
-    mode = _choose_mode(left_load, element, axes, shape)
-    if (parts := _depth_parts(axes, mode, shape)) > 1:
+    pieces = 1 if left_load.dtype == PAIR else unpaired_pieces(left.dtype, right.dtype)
+    reading = choose_reading(left_load, element, axes, pieces)
+    if (parts := _depth_parts(axes, reading.mode, reading.shape)) > 1:
         return _in_parts(left, right, parts)
-    if mode == tiling.PACKED:
-        # Few rows are bound by the traffic in weights, so half types stay narrow for them.
-        element = _packed(element if typical(axes.row.extent) <= shape.lanes else element.widened(), axes, shape)
-    elif mode == tiling.DOT:
-        shape = tiling.dot_tile(dtype, current().target)
-    return _product(axes, left_load, element, mode, shape, batch_inside)
+    if reading.mode == tiling.PACKED:
+        # Few rows are bound by the traffic in weights, so half types stay narrow for them, and to be split.
+        stays_narrow = typical(axes.row.extent) <= reading.shape.lanes or reading.shape.pieces
+        element = _packed(element if stays_narrow else element.widened(), axes, reading.shape)
+    return _product(axes, left_load, element, reading, batch_inside)
 
 
 def _depth_parts(axes: ProductAxes, mode: str, shape: TileShape) -> int:
@@ -83,7 +84,7 @@ def _in_parts(left: Lazy, right: Lazy, parts: int) -> Lazy:
 def contract_panels(left: Lazy, panels: Load, columns: Index, shape: TileShape) -> Lazy:
     """`contract` with `batch_inside`, for a right operand that is already packed for tiles of this shape."""
     axes = _axes(left, columns)
-    return _product(axes, _left_in_memory(left, axes), panels, tiling.PACKED, shape, True)
+    return _product(axes, _left_in_memory(left, axes), panels, Reading(tiling.PACKED, shape), True)
 
 
 def tile_for(rows: Index, columns: Index, like: Lazy) -> TileShape:
@@ -97,14 +98,13 @@ def _axes(left: Lazy, columns: Index) -> ProductAxes:
     return ProductAxes(*map(Axis, ("batch", "row", "column", "run", "step"), (batches, rows, columns, runs, steps)))
 
 
-def _product(axes: ProductAxes, left: Load, right: Expr, mode: str, shape: TileShape, batch_inside: bool) -> Lazy:
-    lowering = current()
-    sizes = tiling.Sizes(*(max(typical(extent), 1) for extent in extents(axes.parts)))
-    # A convolution's weights in PyTorch's layout are transposed with all their taps together.
-    can_cut = mode != tiling.LOCAL or sizes.runs == 1 or any(reads_along(right, a) for a in (axes.column, axes.step))
-    reading = tiling.Reading(mode, shape, _is_worth_staging(left, axes, shape), can_cut)
-    blocks = tiling.choose_tiling(sizes, reading, left.dtype.itemsize, lowering.target)
-
+def _product(axes: ProductAxes, left: Load, right: Expr, reading: Reading, batch_inside: bool) -> Lazy:
+    lowering, sizes = current(), sizes_of(axes)
+    if reading.shape.pieces:
+        depth_varies = not isinstance(axes.run.extent * axes.step.extent, int)
+        blocks = unit_costs.choose_tiling(sizes, reading, depth_varies, lowering.target)
+    else:
+        blocks = tiling.choose_tiling(sizes, reading, left.dtype.itemsize, lowering.target)
     result_axes = axes.batch, axes.row, axes.column
     result = lowering.allocate(extents(result_axes), sum_type(left.dtype), (1, 0, 2) if batch_inside else None)
     sums = lowering.stand_in(result.dtype)
@@ -112,14 +112,10 @@ def _product(axes: ProductAxes, left: Load, right: Expr, mode: str, shape: TileS
     return stored(result)
 
 
-def _is_plain(element: Expr) -> bool:
-    return isinstance(element, Load) and element.mask is None and not of_type(Computed, descendants(element))
-
-
 def _left_in_memory(left: Lazy, axes: ProductAxes) -> Load:
     at = positions((axes.batch, axes.row, axes.run, axes.step))
     element = left.keep()[at]
-    if isinstance(element, Load) and _is_plain(element) and stride_along(element.index, axes.step) is not None:
+    if isinstance(element, Load) and is_plain(element) and stride_along(element.index, axes.step) is not None:
         mixed = (leaves_of(atoms) for atoms, _ in terms_of(element.index))
         if not any(axes.run in leaves and not leaves.isdisjoint((axes.batch, axes.row)) for leaves in mixed):
             return element
@@ -129,7 +125,7 @@ def _left_in_memory(left: Lazy, axes: ProductAxes) -> Load:
 
 def _is_worth_pairing(right: Expr, axes: ProductAxes) -> bool:
     """Few rows read live weights where they are."""
-    return typical(axes.row.extent) > _FEW_ROWS or current().is_reused(right.leaves)
+    return typical(axes.row.extent) > FEW_ROWS or current().is_reused(right.leaves)
 
 
 def _left_in_pairs(left: Lazy, single: ProductAxes, axes: ProductAxes) -> Load:
@@ -140,47 +136,10 @@ def _left_in_pairs(left: Lazy, single: ProductAxes, axes: ProductAxes) -> Load:
 def _right_element(right: Lazy, axes: ProductAxes) -> Expr:
     """Packing reads each element once, so it can compute them too, if it reads whole vectors."""
     at = positions((axes.batch, axes.run, axes.step, axes.column))
-    is_packed_once = typical(axes.row.extent) > 2 * _FEW_ROWS and right[at].leaves.issuperset(
+    is_packed_once = typical(axes.row.extent) > 2 * FEW_ROWS and right[at].leaves.issuperset(
         axis for axis in (axes.batch, axes.run, axes.step) if axis.extent != 1
     )
     return (right if is_packed_once and reads_along(right[at], axes.column) else right.keep_unless_cheap())[at]
-
-
-def _step_bytes(load: Load, axes: ProductAxes) -> int:
-    return abs(typical(stride_along(load.index, axes.step) or 0)) * load.dtype.itemsize
-
-
-def _is_worth_staging(left: Load, axes: ProductAxes, shape: TileShape) -> bool:
-    """A transposed left operand, as in a weight gradient, would cost a cache line for every step."""
-    is_transposed = strides_in_vector([left.index], axes.row, shape.lanes) == [1]
-    return (
-        is_transposed and _step_bytes(left, axes) >= _SHORT_STRIDE // 2 and typical(axes.column.extent) > shape.columns
-    )
-
-
-def _choose_mode(left: Load, right: Expr, axes: ProductAxes, shape: TileShape) -> str:
-    rows = typical(axes.row.extent)
-    if current().is_reused(leaves_of((right, extents(axes.parts[2:]), axes.batch.extent))):
-        return tiling.PACKED
-    if isinstance(right, Load) and _is_plain(right):
-        column, run, step = (stride_along(right.index, axis) for axis in (axes.column, axes.run, axes.step))
-        is_matrix = column is not None and step is not None and (axes.run.extent == 1 or run == step * axes.step.extent)
-        if is_matrix and column == 1 and axes.column.extent % shape.columns == 0:
-            is_close = _step_bytes(right, axes) <= _SHORT_STRIDE
-            if rows <= shape.rows:
-                return tiling.DIRECT if is_close else tiling.STREAMED
-            if right.dtype == left.dtype and (step == shape.columns or (is_close and rows <= 2 * _FEW_ROWS)):
-                return tiling.DIRECT
-        both_adjacent = step == 1 and stride_along(left.index, axes.step) == 1 and axes.run.extent == 1
-        if (
-            is_matrix
-            and both_adjacent
-            and left.dtype != PAIR
-            and (rows <= _FEW_ROWS or typical(axes.column.extent) < shape.lanes)
-        ):
-            return tiling.DOT
-    is_shared = rows > tiling.LOCAL_ROWS or (_is_worth_staging(left, axes, shape) and rows > 4 * _FEW_ROWS)
-    return tiling.PACKED if is_shared else tiling.LOCAL
 
 
 def _packed(right: Expr, axes: ProductAxes, shape: TileShape) -> Load:

@@ -17,8 +17,11 @@ import torch
 
 from ipu_dynamo.lowering.context import current
 from ipu_dynamo.lowering.contract import contract, contract_panels, tile_for
+from ipu_dynamo.lowering.kernels.matrix_unit import costs as unit_costs
+from ipu_dynamo.lowering.kernels.matrix_unit.pieces import unpaired_pieces
 from ipu_dynamo.lowering.kernels.statements import Statement
 from ipu_dynamo.lowering.kernels.tile_transform import Matrix, TiledResult, Tiles, TileTransform
+from ipu_dynamo.lowering.kernels.tiling import Sizes
 from ipu_dynamo.lowering.lazy import Lazy, stored
 from ipu_dynamo.lowering.loops.expressions import compute_type
 from ipu_dynamo.lowering.loops.indices import Index, Shape, axes_for, ceil_divide, positions, product, typical
@@ -82,12 +85,28 @@ def tile_size(x: Lazy, outs: Index, windows: Sequence[Window], groups: int, reus
 
     def cost(size: int) -> float:
         tiles = typical(x.shape[0] * product(ceil_divide(w.outputs, size) for w in windows))
-        per_weight = max(tiles, _FETCH_COST * lanes) + (_FETCH_COST / 2 if reuses_weights else _WEIGHT_COST) * lanes
+        multiplying = max(tiles / _unit_gain((size + 2) ** 2, tiles, ins, outs), _FETCH_COST * lanes)
+        per_weight = multiplying + (_FETCH_COST / 2 if reuses_weights else _WEIGHT_COST) * lanes
         return (size + 2) ** 2 * (ins * outs * per_weight + tiles * (ins + outs) * _VALUE_COST * lanes)
 
     best = min(_POINTS, key=cost)
-    direct = 9 * ins * outs * typical(x.shape[0] * product(w.outputs for w in windows))
-    return best if cost(best) * _LEAST_GAIN < direct / (2 if can_pair(ins, x.dtype) else 1) else None
+    pixels = typical(x.shape[0] * product(w.outputs for w in windows))
+    direct = 9 * ins * outs * pixels / _direct_gain(pixels, ins, outs, x.dtype)
+    return best if cost(best) * _LEAST_GAIN < direct else None
+
+
+def _unit_gain(points: int, tiles: Index, ins: Index, outs: Index) -> float:
+    sizes = Sizes(points, typical(tiles), typical(outs), 1, typical(ins))
+    return unit_costs.gain(sizes, unpaired_pieces(torch.float32), current().target)
+
+
+def _direct_gain(pixels: int, ins: int, outs: int, dtype: torch.dtype) -> float:
+    """Over multiplying float32 in the vector unit."""
+    target, is_paired = current().target, can_pair(ins, dtype)
+    if is_paired and not target.has_matrix_unit:
+        return 2
+    steps, pieces = (ins // 2, 1) if is_paired else (ins, unpaired_pieces(dtype))
+    return unit_costs.gain(Sizes(1, pixels, outs, 9, steps), pieces, target)
 
 
 def _tiles(x: Lazy, matrix: Matrix) -> Tiles:
@@ -127,6 +146,9 @@ def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], size: int) -> La
     shape = tile_for(inputs.shape[1], outs, x)
     if outs % shape.columns:
         shape = tile_for(inputs.shape[1], shape.lanes * (1 if outs % (2 * shape.lanes) else 2), x)
+    unit_shape = unit_costs.tile_shape(unpaired_pieces(torch.float32))
+    if outs % unit_shape.columns == 0 and _unit_gain(reach**2, inputs.shape[1], ins, outs) > 1:
+        shape = unit_shape
 
     # The weights are transformed straight into panels: `[point][panel][in][column]`.
     count = outs // shape.columns

@@ -36,7 +36,8 @@ def test_convolution_and_both_gradients(dice, check_kernel):
 
 
 @pytest.mark.parametrize(("batch", "height", "width", "padding"), [(3, 23, 18, 1), (128, 2, 2, 1), (2, 30, 27, 0)])
-def test_winograd_is_as_accurate_as_the_other_kernels_must_be(batch, height, width, padding, check_kernel):
+def test_winograd_is_as_accurate_as_the_other_kernels_must_be(batch, height, width, padding, check_kernel, monkeypatch):
+    monkeypatch.setenv("IPU_DYNAMO_MATRIX_UNIT", "0")  # with it, direct is faster for some of these
     x, w = torch.randn(batch, 128, height, width), torch.randn(192, 128, 3, 3)
     forward, both = with_gradients([1, 1], [padding] * 2, [1, 1], False, 1)
     program = check_kernel(both, x, w, torch.randn_like(forward(x, w)))

@@ -3,12 +3,15 @@ import dataclasses
 import gc
 import multiprocessing
 import os
+import platform
 import tempfile
 
 import pytest
 import torch
 
 from ipu_dynamo.device.runner import entry_kernel, work_kernel
+from ipu_dynamo.lowering.kernels.matrix_unit.right import PanelFormat, splitting_routine
+from ipu_dynamo.lowering.kernels.matrix_unit.tile import multiply_routine
 from ipu_dynamo.lowering.kernels.register_tile import TileShape, _dot_routine, _multiply_routine
 from ipu_dynamo.lowering.llvm import cache, code
 from ipu_dynamo.lowering.llvm.emit import emit_module
@@ -142,3 +145,11 @@ def test_kernels_compile_for_other_cpus_and_need_no_runtime_library(target):
         object_file = code.object_code(emit_module(kernel, target, link=None), target)
         assert object_file[18] == (0xB7 if target.triple.startswith("aarch64") else 0x3E)  # ELF's machine field
         assert not any(name in object_file for name in (b"__trunc", b"__extend", b"__aarch64_", b"__gnu_"))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only the machine's own assembler is loaded")
+def test_the_matrix_units_routines_compile_on_any_x86():
+    target = Target("x86_64-unknown-linux-gnu", "sapphirerapids", "", 512, 32, has_matrix_unit=True)
+    form = PanelFormat(torch.float32, 3, is_transposed=True)
+    for routine in (multiply_routine(form), splitting_routine(form, at_edge=True)):
+        assert code.object_code(emit_module(routine, target, link=lambda _: "routine"), target).startswith(b"\x7fELF")

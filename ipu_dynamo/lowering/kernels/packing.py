@@ -54,7 +54,7 @@ def pack_panel(
             offset = vector * shape.lanes
             picked = [clamped(offset + i) for i in range(shape.lanes)]
             with k.loop(length // 4) as quad:
-                rows = _transposed([source(*place(quad * 4 + lane(4)), column) for column in picked])
+                rows = transposed_quads([source(*place(quad * 4 + lane(4)), column) for column in picked])
                 for i, row in enumerate([k.let(row) for row in rows]):
                     store(*place(quad * 4 + i), offset + lane(shape.lanes), row)
             if length % 4 != 0:
@@ -81,7 +81,7 @@ def pack_panel(
                 store(run, step, offset, source(run, step, clamped(offset)))
 
 
-def _transposed(quads: Sequence[Expr]) -> list[Expr]:
+def transposed_quads(quads: Sequence[Expr]) -> list[Expr]:
     """Turn one vector of four for each lane into four whole vectors.
 
     Joining the quads as they are loaded leaves only shuffles within groups of four, which every CPU does fastest.

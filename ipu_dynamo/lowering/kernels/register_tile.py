@@ -53,6 +53,7 @@ class TileShape:
     rows: int
     vectors: int
     lanes: int
+    pieces: int = 0  # of each value, if the tile is the matrix unit's
 
     @property
     def columns(self) -> int:
@@ -79,6 +80,9 @@ class Block:
     buffer: Buffer
     start: Index
     stride: Index
+
+    def from_column(self, column: Index) -> Block:
+        return Block(self.buffer, self.start + column, self.stride)
 
 
 def multiply(
@@ -113,7 +117,7 @@ def _address_and_stride(block: Block) -> tuple[Expr, Index]:
     return address_of(block.buffer, block.start), block.stride
 
 
-def _matrix(k: Kernel, name: str, dtype: torch.dtype) -> Buffer:
+def matrix_parameter(k: Kernel, name: str, dtype: torch.dtype) -> Buffer:
     return k.pointer(k.parameter(name), dtype)
 
 
@@ -137,16 +141,16 @@ def _multiply_routine(
     shape: TileShape, dtype: torch.dtype, panel_dtype: torch.dtype, adjacent_steps: bool, dense_panel: bool
 ) -> Kernel:
     k = Kernel()
-    buffer = _matrix(k, "left", dtype)
-    row_offsets, run_offsets = (_matrix(k, name, torch.int64) for name in ("row_offsets", "run_offsets"))
+    buffer = matrix_parameter(k, "left", dtype)
+    row_offsets, run_offsets = (matrix_parameter(k, name, torch.int64) for name in ("row_offsets", "run_offsets"))
     tiles, least, taller, runs, steps, stride = map(
         k.parameter, ("tiles", "least", "taller", "runs", "steps", "stride")
     )
     stretch = k.parameter("stretch_runs"), k.parameter("stretch_steps")
     left = Left(buffer, row_offsets, run_offsets, tiles * least + taller, runs, steps, 1 if adjacent_steps else stride)
-    panel_buffer, panel_stride = _matrix(k, "panel", panel_dtype), k.parameter("panel_stride")
+    panel_buffer, panel_stride = matrix_parameter(k, "panel", panel_dtype), k.parameter("panel_stride")
     panel = Block(panel_buffer, 0, shape.columns if dense_panel else panel_stride)
-    out = Block(_matrix(k, "out", sum_type(dtype)), 0, k.parameter("out_stride"))
+    out = Block(matrix_parameter(k, "out", sum_type(dtype)), 0, k.parameter("out_stride"))
     accumulate, ahead, pace, fetching = map(k.parameter, ("accumulate", "ahead", "pace", "fetching_tiles"))
     cursor = k.variable(where(is_less(0, fetching), ahead, address_of(panel_buffer)))
 
@@ -242,10 +246,10 @@ def dot_rows(k: Kernel, shape: TileShape, left: Left, right: Block, columns: Ind
 @functools.cache
 def _dot_routine(shape: TileShape, dtype: torch.dtype, right_dtype: torch.dtype) -> Kernel:
     k, lanes = Kernel(), shape.lanes
-    left, row_offsets = _matrix(k, "left", dtype), _matrix(k, "at", torch.int64)
+    left, row_offsets = matrix_parameter(k, "left", dtype), matrix_parameter(k, "at", torch.int64)
     rows, columns, depth = map(k.parameter, ("rows", "columns", "depth"))
-    right, right_stride = _matrix(k, "right", right_dtype), k.parameter("right_stride")
-    out, out_stride = _matrix(k, "out", dtype), k.parameter("out_stride")
+    right, right_stride = matrix_parameter(k, "right", right_dtype), k.parameter("right_stride")
+    out, out_stride = matrix_parameter(k, "out", dtype), k.parameter("out_stride")
     tiles = k.pinned(ceil_divide(rows, shape.rows))
     advance = DOT_COLUMNS * lanes * right_dtype.itemsize // tiles
 

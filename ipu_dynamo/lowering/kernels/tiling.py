@@ -36,6 +36,13 @@ class Sizes:
     runs: int
     steps: int
 
+    @property
+    def work(self) -> int:
+        return self.batches * self.rows * self.columns * self.runs * self.steps
+
+    def blocks(self, row_block: int, column_block: int) -> int:
+        return self.batches * blocks_in(self.rows, row_block) * blocks_in(self.columns, column_block)
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -43,8 +50,8 @@ class Reading:
 
     mode: str
     shape: TileShape
-    stages_left: bool  # its rows are adjacent, not its steps, so each block is first copied into strips
-    can_cut_depth: bool
+    stages_left: bool = False  # its rows are adjacent, not its steps, so each block is first copied into strips
+    can_cut_depth: bool = True
 
 
 @dataclass(frozen=True)
@@ -59,25 +66,33 @@ class Tiling:
     columns_first: bool  # threads divide the columns between them, not the rows
 
 
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
+def blocks_in(extent: int, size: int) -> int:
+    return -(-extent // size)
 
 
 def even_block(extent: int, most: float, multiple: int = 1) -> int:
     """The size that cuts an extent into as few nearly equal blocks as `most` allows."""
-    units = _ceil(extent, multiple)
-    return _ceil(units, _ceil(units, max(int(most) // multiple, 1))) * multiple
+    units = blocks_in(extent, multiple)
+    return blocks_in(units, blocks_in(units, max(int(most) // multiple, 1))) * multiple
+
+
+def depth_block_for(sizes: Sizes, deepest: float, multiple: int) -> int | None:
+    if sizes.runs * sizes.steps <= deepest * 1.25:
+        return None
+    if sizes.runs > 1:
+        return even_block(sizes.runs, deepest / sizes.steps)
+    return even_block(sizes.steps, deepest, multiple)
 
 
 def choose_tile(rows: int, columns: int, dtype: torch.dtype, target: Target) -> TileShape:
     lanes = target.lanes(dtype)
 
     def cycles(shape: TileShape) -> float:
-        tiles = _ceil(rows, shape.rows)
+        tiles = blocks_in(rows, shape.rows)
         height = rows / tiles
         # A panel's vectors come from L2 and the broadcast values from L1, so of equal tiles the taller wins.
         step = max(height * shape.vectors, height + shape.vectors, _SUMS_IN_FLIGHT) + shape.vectors / 4
-        return step * tiles * _ceil(columns, shape.columns)
+        return step * tiles * blocks_in(columns, shape.columns)
 
     # Besides the sums, a tile keeps a row of the panel and one broadcast value in registers.
     heights = {vectors: min((target.registers - vectors - 1) // vectors, _TALLEST_TILE) for vectors in (2, 3, 4, 1)}
@@ -96,10 +111,7 @@ def choose_tiling(sizes: Sizes, reading: Reading, itemsize: int, target: Target)
 
     deepest = min(l2 * _LEFT_SHARE / rows, l2 * _PANEL_SHARE / shape.columns if rows > shape.rows else math.inf)
     deepest = _STREAMS if mode == STREAMED else deepest
-    depth_block = None
-    if reading.can_cut_depth and mode != DOT and sizes.runs * sizes.steps > deepest * 1.25:
-        by_runs = sizes.runs > 1
-        depth_block = even_block(sizes.runs, deepest / sizes.steps) if by_runs else even_block(sizes.steps, deepest, 4)
+    depth_block = depth_block_for(sizes, deepest, 4) if reading.can_cut_depth and mode != DOT else None
     column_block = even_block(sizes.columns, l2 * _SUMS_SHARE / rows, shape.columns)
 
     # Dividing the rows has each thread read all of the right operand. Dividing the columns has it read all of the
@@ -111,11 +123,11 @@ def choose_tiling(sizes: Sizes, reading: Reading, itemsize: int, target: Target)
     per_thread = 1 if mode == STREAMED or reading.stages_left else _PIECES_PER_THREAD
     wanted = min(target.threads * per_thread, work // LEAST_PIECE)
     while target.threads > 1:
-        pieces = sizes.batches * _ceil(sizes.rows, row_block) * _ceil(sizes.columns, column_block)
+        pieces = sizes.blocks(row_block, column_block)
         if pieces >= wanted and (wanted < 2 or pieces % target.threads == 0 or pieces >= 8 * target.threads):
             break
         can_cut_rows = row_block > row_unit and (mode != LOCAL or pieces < target.threads)
-        rows_are_shared_out = sizes.batches * _ceil(sizes.rows, row_block) % target.threads == 0
+        rows_are_shared_out = sizes.batches * blocks_in(sizes.rows, row_block) % target.threads == 0
         if column_block > shape.columns and (columns_first or rows_are_shared_out or not can_cut_rows):
             column_block = even_block(sizes.columns, column_block - shape.columns, shape.columns)
         elif can_cut_rows:

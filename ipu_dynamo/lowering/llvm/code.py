@@ -48,6 +48,7 @@ class Code:
 def _machine(triple: str, cpu: str, features: str) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, **_addressing(triple))
 
 

@@ -1,5 +1,6 @@
 """The CPU that code is generated for."""
 
+import ctypes
 import functools
 import os
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ import torch
 from ipu_dynamo.errors import CompileError
 
 WIDTH_SETTING = "IPU_DYNAMO_VECTOR_BITS"
+MATRIX_UNIT_SETTING = "IPU_DYNAMO_MATRIX_UNIT"
 _USUAL_L2_BYTES = 512 * 1024
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # Linux's numbers, on x86-64
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Target:
     registers: int  # vector registers
     l2_bytes: int = _USUAL_L2_BYTES
     threads: int = 1  # that work is cut up for; any number may run it
+    has_matrix_unit: bool = False  # Intel's AMX
 
     @property
     def is_x86(self) -> bool:
@@ -31,7 +35,7 @@ class Target:
     @property
     def multiplies_pairs(self) -> bool:
         """Whether it multiplies bfloat16 at twice the rate of float32. Intel's version of the instruction does not."""
-        return self.cpu.startswith("znver") and "+avx512bf16" in self.features
+        return self.has_matrix_unit or (self.cpu.startswith("znver") and "+avx512bf16" in self.features)
 
     def lanes(self, dtype: torch.dtype = torch.float32) -> int:
         """Elements in a vector. Types narrower than float32 are computed at its width."""
@@ -39,11 +43,11 @@ class Target:
 
 
 def current_target() -> Target:
-    return _host(os.environ.get(WIDTH_SETTING, ""), torch.get_num_threads())
+    return _host(os.environ.get(WIDTH_SETTING, ""), os.environ.get(MATRIX_UNIT_SETTING, ""), torch.get_num_threads())
 
 
 @functools.cache
-def _host(forced_bits: str, threads: int) -> Target:
+def _host(forced_bits: str, wants_unit: str, threads: int) -> Target:
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     if triple.startswith("x86_64") and all(features.get(name) for name in ("avx2", "fma", "f16c")):
         widest, registers = (512, 32) if features.get("avx512vl") else (256, 16)
@@ -53,10 +57,18 @@ def _host(forced_bits: str, threads: int) -> Target:
         raise CompileError(f"ipu_dynamo needs an x86-64 CPU with AVX2 or a 64-bit Arm CPU, but this is {triple}.")
     if forced_bits not in ("", "128", "256", "512"):
         raise CompileError(f"{WIDTH_SETTING} is {forced_bits!r}, but must be 128, 256 or 512.")
+    if wants_unit not in ("", "0", "1"):
+        raise CompileError(f"{MATRIX_UNIT_SETTING} is {wants_unit!r}, but must be 0 or 1.")
     # LLVM splits vectors that are too wide for the CPU, so any machine can test the kernels of every width.
     bits = int(forced_bits or widest)
     registers = 32 if bits == 512 else registers
-    return Target(triple, llvm.get_host_cpu_name(), features.flatten(), bits, registers, _l2_bytes(), threads)
+    has_unit = wants_unit != "0" and bits == 512 and bool(features.get("amx-bf16")) and _may_use_matrix_unit()
+    return Target(triple, llvm.get_host_cpu_name(), features.flatten(), bits, registers, _l2_bytes(), threads, has_unit)
+
+
+def _may_use_matrix_unit() -> bool:
+    """Linux saves the unit's registers only for a process that has asked, and kills any other that uses them."""
+    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))) == 0
 
 
 def _l2_bytes() -> int:
