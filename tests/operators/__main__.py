@@ -23,6 +23,7 @@ def parse_arguments():
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--samples", type=int, default=4, help="samples per case, 0 for all (default: %(default)s)")
+    parser.add_argument("--most", type=int, help="run only a seeded choice of this many cases")
     parser.add_argument("--log", type=Path, help="keep verdicts in this file, and resume from those that it holds")
     parser.add_argument("--retry", nargs="+", default=[], choices=["wrong", "crashed", "skipped", "host"])
     parser.add_argument("--report", action="store_true", help="run nothing, and report on the log")
@@ -49,8 +50,8 @@ def main():
         verdict = verdicts.get(case)
         return not verdict or verdict.status in arguments.retry or (verdict.host_ops and "host" in arguments.retry)
 
-    due = [] if arguments.report else list(filter(is_due, cases))
-    random.Random(0).shuffle(due)  # A run that is cut short is still a fair sample.
+    chosen = random.Random(0).sample(cases, len(cases))[: arguments.most]  # If cut short, it is still a fair sample.
+    due = [] if arguments.report else list(filter(is_due, chosen))
     for case, verdict in run_isolated(
         lambda case: judge(case, arguments.samples), due, SECONDS_PER_CASE, lambda why: Verdict("crashed", detail=why)
     ):

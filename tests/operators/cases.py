@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 OPERATORS = {op.full_name: op for op in common_methods_invocations.op_db}
 MODULES = {module.name: module for module in module_db}
 DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "bool")
-MODES = ("values", "strided", "gradients", "dynamic", "extremes", "errors")
+MODES = ("values", "strided", "gradients", "dynamic", "dynamic_gradients", "extremes", "extreme_gradients", "errors")
 EXTREMES = (0.0, 1e-30, 0.5, 1.0, 2.0, 3.0, 100.0, 1e30, torch.inf, torch.nan)
 
 # Some entries have thousands of samples, and making one takes a tenth as long as checking it.
@@ -39,18 +39,28 @@ class Case:
         return f"{self.name}-{self.dtype}-{self.mode}"
 
     @property
+    def has_gradients(self):
+        return self.mode.endswith("gradients")
+
+    @property
+    def is_dynamic(self):
+        return self.mode.startswith("dynamic")
+
+    @property
+    def is_extreme(self):
+        return self.mode.startswith("extreme")
+
+    @property
     def applies(self):
         dtype = getattr(torch, self.dtype)
         if self.name in MODULES:
-            return dtype in MODULES[self.name].dtypes and self.mode not in ("extremes", "errors")
+            return dtype in MODULES[self.name].dtypes and not self.is_extreme and self.mode != "errors"
         op = OPERATORS[self.name]
         if self.mode == "errors":
             return op.error_inputs_func is not None and dtype == torch.float32
-        if self.mode == "extremes" and not (
-            isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo) and dtype == torch.float32
-        ):
+        if self.is_extreme and not (isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo) and dtype == torch.float32):
             return False
-        if self.mode == "gradients":
+        if self.has_gradients:
             return op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes("cpu")
         return dtype in op.supported_dtypes("cpu")
 
@@ -61,7 +71,7 @@ class Case:
     @property
     def needs_dynamo(self):
         """An operator's plain case goes through `torch.compile`. Most of its others need not repeat that."""
-        return self.name in MODULES or self.mode == "dynamic" or self == Case(self.name)
+        return self.name in MODULES or self.is_dynamic or self == Case(self.name)
 
     def samples(self, count=0):
         """A seeded choice of `count` samples, or all of them."""
@@ -77,14 +87,14 @@ class Case:
         op = OPERATORS[self.name]
         if self.mode == "errors":
             samples = (error.sample_input for error in op.error_inputs_func(op, "cpu"))
-        elif self.mode == "extremes":
+        elif self.is_extreme:
             samples = [_extreme_sample(op)]
         else:
-            samples = op.sample_inputs_func(op, "cpu", getattr(torch, self.dtype), self.mode == "gradients")
+            samples = op.sample_inputs_func(op, "cpu", getattr(torch, self.dtype), self.has_gradients)
         return ((op.get_op, (sample.input, *sample.args), sample.kwargs) for sample in samples)
 
     def _module_calls(self):
-        info, dtype, training = MODULES[self.name], getattr(torch, self.dtype), self.mode == "gradients"
+        info, dtype, training = MODULES[self.name], getattr(torch, self.dtype), self.has_gradients
 
         def build(arguments):
             return info.module_cls(*arguments.args, **arguments.kwargs).to(dtype).train(training)
@@ -104,7 +114,7 @@ class Sample(nn.Module):
         self.positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self.fixed = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self.tensors = [_leaf(leaves[position], strided) for position in self.positions]
-        if not isinstance(function, nn.Module):
+        if not isinstance(function, nn.Module) and "out" not in kwargs:  # which the backend must see, as a user's
             # Dynamo would spend longer on the Python around an operator than AOTAutograd does tracing through it.
             self._call = torch.compiler.allow_in_graph(lambda tensors: Sample._call(self, tensors))
 

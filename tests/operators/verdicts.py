@@ -63,7 +63,7 @@ def _judge_together(case, samples):
 def _torch_compiler(case, backend):
     def compiler(program):
         torch.compiler.reset()
-        return torch.compile(program, backend=backend, fullgraph=True, dynamic=case.mode == "dynamic")
+        return torch.compile(program, backend=backend, fullgraph=True, dynamic=case.is_dynamic)
 
     return compiler
 
@@ -75,7 +75,7 @@ def _wrong(sample, failure):
 
 def _failure(case, samples, compiler):
     """What went wrong, if anything. Of random or uninitialized results, only shapes and dtypes count."""
-    program, args, gradients = Together(samples), [sample.tensors for sample in samples], case.mode == "gradients"
+    program, args, gradients = Together(samples), [sample.tensors for sample in samples], case.has_gradients
     try:
         random_state = torch.get_rng_state()
         expected = observe(program, args, gradients=gradients)
