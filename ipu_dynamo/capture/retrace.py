@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 
 from ipu_dynamo.nodes import storage_owner
 from ipu_dynamo.passes.simplify import remove_dead_code
-from ipu_dynamo.replacements import attention, extremes
+from ipu_dynamo.replacements import attention, extremes, grids
 from ipu_dynamo.torch_internals import (
     FakeTensor,
     LazyGraphModule,
@@ -30,7 +30,7 @@ from ipu_dynamo.torch_internals import (
 
 aten = torch.ops.aten
 
-_PLAIN_FUNCTIONS = (getattr, *attention.REPLACEMENTS.values(), *extremes.REPLACEMENTS.values())
+_PLAIN_FUNCTIONS = (getattr, *attention.REPLACEMENTS.values(), *extremes.REPLACEMENTS.values(), grids.affine_grid)
 _PROVENANCE = ("stack_trace", "nn_module_stack")
 
 

@@ -91,6 +91,19 @@ def _plain_layer(
     return _recur(lambda total, _: [activation(total)], [offsets], state, weights.hidden, reverse)
 
 
+def _autocast_dtypes(layer: Layer, state: Tensor | Sequence[Tensor]) -> list[torch.dtype]:
+    """Of the outputs and the final state. What comes out of a product is narrow, until the old state is mixed in."""
+    narrow = torch.get_autocast_dtype("cpu")
+    if isinstance(state, Tensor):
+        return [torch.promote_types(narrow, state.dtype) if layer is _gru_layer else narrow] * 2
+    hidden, memory = state
+    mixed = torch.promote_types(narrow, memory.dtype)
+    if hidden.shape[-1] != memory.shape[-1]:  # a projection
+        return [narrow, narrow, mixed]
+    is_one_op = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return [narrow if is_one_op else mixed] * 3
+
+
 def _stack_of(layer: Layer, original: Callable[..., tuple[Tensor, ...]]) -> Callable[..., tuple[Tensor, ...]]:
     def padded(
         input: Tensor,
@@ -123,12 +136,23 @@ def _stack_of(layer: Layer, original: Callable[..., tuple[Tensor, ...]]) -> Call
             sequence = torch.cat(halves, dim=2) if bidirectional else halves[0]
         return sequence.transpose(0, 1) if batch_first else sequence, *(torch.stack(part) for part in zip(*finals))
 
+    def under_autocast(input: Tensor, hx: Tensor | Sequence[Tensor], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        """A loop's state keeps one dtype, so it runs in float32, and only the results take eager's."""
+        if input.dtype == torch.float64:
+            return padded(input, hx, *args, **kwargs)
+        operands, options = pytree.tree_map_only(Tensor, Tensor.float, ((input, hx, *args), kwargs))
+        with torch.autocast("cpu", enabled=False):
+            results = padded(*operands, **options)
+        return tuple(result.to(dtype) for result, dtype in zip(results, _autocast_dtypes(layer, hx)))
+
     def recurrent(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        # A packed sequence has another batch size at each step, and autocast picks its own types.
+        # A packed sequence has another batch size at each step.
         packed = "batch_sizes" in kwargs or (len(args) > 3 and not isinstance(args[3], bool))
         # Our loops have rules for none of `torch.func`'s transforms.
         transformed = any(is_transformed(x) for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor))
-        return (original if packed or transformed or torch.is_autocast_enabled("cpu") else padded)(*args, **kwargs)
+        if packed or transformed:
+            return original(*args, **kwargs)
+        return (under_autocast if torch.is_autocast_enabled("cpu") else padded)(*args, **kwargs)
 
     recurrent.__name__ = recurrent.__qualname__ = original.__name__
     recurrent.__doc__ = f"`torch.{original.__name__}`, as one scan for each layer and direction."

@@ -5,10 +5,12 @@ from ipu_dynamo.passes.composites import (  # noqa: F401
     embedding_bag,
     grid_sampling,
     indexing,
+    lists,
     normalization,
     random,
     resampling,
     statistics,
+    transformer,
 )
 from ipu_dynamo.passes.composites.table import COMPOSITES
 
