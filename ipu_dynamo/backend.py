@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from ipu_dynamo.capture.miscaptures import cannot_be_captured, guard_miscaptures, in_eager, is_refused_view
+from ipu_dynamo.capture.miscaptures import cannot_be_captured, guard_miscaptures, in_eager, is_tracings_own
 from ipu_dynamo.capture.placement import addressed_inputs
 from ipu_dynamo.capture.retrace import has_plain_tensors, retrace
+from ipu_dynamo.capture.second_order import refusing_second_order
 from ipu_dynamo.capture.segments import needs_host_between, run_in_segments
 from ipu_dynamo.collector import collector_paused
 from ipu_dynamo.compiler import compile_graph, decomposition_table
@@ -92,7 +93,7 @@ def _through_aot_autograd(module: fx.GraphModule, example_inputs: Sequence[Any],
         return compile_function(graph, Choices(first_saved=first_saved, saved_strides=saved_strides))
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        return compile_function(graph, Choices(saved_strides=saved_strides), is_guarded=False)
+        return refusing_second_order(compile_function(graph, Choices(saved_strides=saved_strides), is_guarded=False))
 
     compile_with_aot = aot_autograd(
         inference_compiler=inference,
@@ -104,8 +105,8 @@ def _through_aot_autograd(module: fx.GraphModule, example_inputs: Sequence[Any],
     )
     try:
         wrapped = compile_with_aot(module, example_inputs)
-    except (RuntimeError, ValueError) as error:
-        if not is_refused_view(error):
+    except Exception as error:
+        if not is_tracings_own(error):
             raise
         return in_eager(module)
     return guard_miscaptures(module, example_inputs, unwrapped or wrapped, addressed)

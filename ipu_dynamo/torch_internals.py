@@ -49,6 +49,7 @@ __all__ = [
     "forward_metadata",
     "guard_forward_mode",
     "is_composite",
+    "is_for_dynamo",
     "is_in_forward_mode",
     "is_surely",
     "is_traced_whole",
@@ -58,6 +59,7 @@ __all__ = [
     "lazy_graph_modules",
     "needs_effect_token",
     "needs_no_wrappers",
+    "node_being_recorded",
     "node_of",
     "outside_capture",
     "profiler_is_on",
@@ -251,3 +253,18 @@ def next_autograd_number() -> int:
 
 def autograd_number(step: Any) -> int:
     return step._sequence_nr()
+
+
+def is_for_dynamo(error: Exception) -> bool:
+    """Whether it is how tracing tells Dynamo to start again, or to give up on a frame."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return isinstance(error, TorchDynamoException)
+
+
+def node_being_recorded() -> Any:
+    """Within a compiled backward graph, its autograd node if the caller asked for `create_graph`.
+
+    AOT autograd then runs the graph as the forward of another autograd function, where tangents are switched off.
+    """
+    return None if torch._C._is_fwd_grad_enabled() else torch._C._current_autograd_node()  # type: ignore[attr-defined]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import traceback
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -13,7 +14,14 @@ from ipu_dynamo.capture.misread_calls import has_misread_call
 from ipu_dynamo.capture.placement import Condition, is_strided, overlap_alike, stay_apart, stay_put, storage_of
 from ipu_dynamo.device.counters import report_host_call
 from ipu_dynamo.passes.provenance import user_source
-from ipu_dynamo.torch_internals import forward_metadata, is_in_forward_mode, pytree, was_written
+from ipu_dynamo.torch_internals import (
+    LazyGraphModule,
+    forward_metadata,
+    is_for_dynamo,
+    is_in_forward_mode,
+    pytree,
+    was_written,
+)
 
 HOST_CALL = "whole graph"
 
@@ -71,17 +79,26 @@ def _storages(node: fx.Node) -> set[StorageWeakRef]:
     return {storage_of(value) for value in values if is_strided(value)}
 
 
-def is_refused_view(error: Exception) -> bool:
-    """After a write, AOT autograd replays a `reshape` as the view that it was, on a tensor that has other strides."""
-    return str(error).startswith(("Cannot view a tensor", "view size is not compatible"))
+def is_tracings_own(error: Exception) -> bool:
+    """Whether AOT autograd failed by itself, on a graph that Dynamo could run. Eager then has the last word.
+
+    It needs the gradient of every op, even if no backward pass will follow, and some formulas take no symbolic sizes.
+    After a write it replays a `reshape` as the view that it was, on a tensor that has other strides.
+    """
+    if str(error).startswith(("Cannot view a tensor", "view size is not compatible")):
+        return True
+    _, *frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_ours = any(frame.f_globals.get("__name__", "").startswith("ipu_dynamo.") for frame in frames)
+    return not is_ours and not is_for_dynamo(error)
 
 
 def in_eager(module: fx.GraphModule) -> Callable[..., Any]:
     source = next(filter(None, map(user_source, module.graph.nodes)), "")
 
     def run(*args: Any) -> Any:
+        LazyGraphModule.force_recompile(module)
         start = time.monotonic()
-        results = module(*args)
+        results = module.forward(*args)  # calling the module would print its source beside any error
         report_host_call(HOST_CALL, source, start, time.monotonic())
         return results
 

@@ -57,3 +57,21 @@ def test_a_reentrant_checkpoint_drops_the_same_values_when_it_runs_again(functio
         outcomes.append((y, x.grad))
         x.grad = None
     assert_same(*outcomes)
+
+
+def test_a_second_order_term_is_refused_and_never_left_out():
+    model, x = nn.Sequential(nn.Linear(7, 4), nn.Tanh(), nn.Linear(4, 1)), torch.randn(5, 7, requires_grad=True)
+    scores = torch.compile(model, backend="ipu")(x).sum()
+    (slope,) = torch.autograd.grad(scores, x, create_graph=True)
+    assert_same(slope, torch.autograd.grad(model(x).sum(), x)[0])
+    for weight in model.parameters():
+        with pytest.raises(RuntimeError, match="double backward"):
+            torch.autograd.grad(scores + slope.square().sum(), weight, retain_graph=True)
+    assert_same(*(torch.autograd.grad(loss, model[0].weight) for loss in (scores, model(x).sum())))
+
+
+def test_a_gradient_penalty_inside_the_compiled_function():
+    def penalty(x, weight):
+        return torch.func.grad(lambda x: (x @ weight).tanh().sum())(x).square().sum()
+
+    assert_matches_eager(penalty, torch.randn(5, 7), torch.randn(7, 3), gradients=True)

@@ -12,14 +12,16 @@ An operator that has no generated kernel runs in eager PyTorch as a host call, a
 
 `scripts/sweep --page` wrote this page from PyTorch's `op_db` and `module_db`. An entry is captured if we or the
 `aot_eager` backend match eager on one of its samples with no graph break, and right if we match on all that
-`aot_eager` does. Of random and uninitialized results, only shapes and dtypes are compared. Modules, `dynamic`, `errors`
-and float32 `values` go through `torch.compile`; the rest call the backend directly, and go through it if that fails.
+`aot_eager` does. Of random and uninitialized results, only shapes and dtypes are compared. Modules, symbolic sizes,
+`errors` and float32 `values` go through `torch.compile`; the rest call the backend directly, and go through it if that
+fails.
 
 | Check | Compares |
 |---|---|
 | `values`, `gradients` | Results and changed inputs; with them, the gradients of inputs and parameters |
 | `strided`, `dynamic` | Values, with non-contiguous inputs or with symbolic sizes |
 | `extremes` | Elementwise operators on zeros, infinities, NaN, and tiny and huge numbers |
+| `dynamic_gradients`, `extreme_gradients` | The same as `dynamic` and `extremes`, with gradients |
 | `errors` | That input which eager refuses raises. The exception's type and text may differ |
 
 Samples is the most that an entry was run on, in a seeded choice. A combination that has no row was not run.\
@@ -29,23 +31,23 @@ DIFFERENCES = """\
 ## Known to differ from eager
 
 - Among equal values, `topk`, `kthvalue`, `mode` and an unstable `sort` or `argsort` may return other indices than eager
-  does. PyTorch leaves that choice open.
-- The Bessel functions are the C library's. In float64 eager's are up to 1e-6 away from them, and from SciPy's.
-- At infinite or huge arguments the Bessel functions and `zeta` give their limits where eager gives NaN. At its poles,
-  `polygamma` gives another huge number.
+  does, and so send a gradient to another of them. PyTorch leaves that choice open.
 - Sums are taken in another order. A case counts as wrong if that leaves it over three times as far from float64 as
   eager is.
-- An `out=` tensor of the wrong dtype may be accepted, as it is by `aot_eager`.
+- The gradient of `hardtanh` or `relu6` at a NaN is zero. Eager's is too, but for the last few elements of a tensor.
 - Eager accepts some unsupported dtypes if the tensor is empty, such as bool in `log_softmax`. Tracing does not.
-- A graph that was compiled for separate arguments and writes to one of them must not be called with arguments that
-  overlap. Dynamo does not check that, for any backend.
 
-AOT autograd gets some views and writes wrong, so these graphs run in eager, as a host call named `whole graph`:
+Tracing gets these graphs wrong or fails on them, so they run in eager, as a host call named `whole graph`:
 
+- one that is called under forward-mode AD;
+- one whose gradient PyTorch cannot trace, because an op has no formula for it, or none for symbolic sizes;
+- one with an `out=` of another dtype than the op would give;
+- one that calls `interpolate` with a scale factor just over 1, or over 2 for `nearest`, that adds less than a pixel;
+- one that calls `as_strided` with an offset, on an argument that has moved in its storage since the first call;
 - one that writes through a view made by `unfold` or `expand`;
 - one that returns a view made by `unfold` that needs a gradient;
-- one that writes to arguments which overlap, if it returns a view of an argument or if they overlap otherwise than on
-  the first call, and with symbolic sizes also if neither is a view of the other for autograd;
+- one that writes to arguments which overlap, if it returns a view of an argument, or if they were apart or overlapped
+  otherwise on the first call, and with symbolic sizes also if neither is a view of the other for autograd;
 - one that returns a view, with symbolic sizes, of a changed argument that is not contiguous from its storage's start;
 - one that reshapes an argument after a write through a transpose, or returns a reshape of a changed argument that is
   not contiguous;

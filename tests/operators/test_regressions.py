@@ -246,3 +246,43 @@ def test_a_scale_factor_that_adds_less_than_a_pixel(mode, factor):
 
 def test_a_nan_gets_no_gradient_through_relu6():
     assert_matches_eager(F.relu6, torch.tensor([torch.nan, 0, 1, 6] * 32), gradients=True)
+
+
+@pytest.mark.parametrize(("low", "high"), [(-(2**63), 2**63 - 1), (-(2**62), 2**62 + 2**61), (0, 3 * 2**61)])
+def test_random_integers_of_a_huge_range(low, high):
+    def draw():
+        return torch.randint(low, high, (20_000,))
+
+    ours, theirs = torch.compile(draw, backend="ipu")(), draw()
+    assert low <= ours.min() and ours.max() < high
+    assert abs(ours.double().mean() - theirs.double().mean()) < 0.015 * (high - low)
+
+
+@pytest.mark.parametrize(("dtype", "low"), [(torch.bfloat16, 1), (torch.float32, 10**6)])
+def test_a_uniform_draw_is_not_rounded_up_to_its_bound(dtype, low):
+    draws = torch.compile(lambda x: x.uniform_(low, low + 1), backend="ipu")(torch.empty(5000, dtype=dtype))
+    assert draws.min() == low and low + 0.9 < draws.max() < low + 1
+
+
+def test_the_gradient_of_an_affine_grid_of_symbolic_size():
+    def warp(x, theta):
+        return F.affine_grid(theta, x.shape, align_corners=False) * x[:, 0, ..., None]
+
+    assert_matches_eager(warp, torch.randn(4, 1, 5, 6), torch.randn(4, 2, 3), gradients=True, dynamic=True)
+
+
+def test_an_error_in_a_graph_that_runs_in_eager_prints_nothing(capsys):
+    with pytest.raises(RuntimeError, match="out"):
+        torch.compile(lambda x, out: torch.complex(x, x, out=out), backend="ipu")(
+            torch.ones(2), torch.ones(2).cdouble()
+        )
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+def test_an_op_without_a_gradient_is_fine_until_a_backward_pass():
+    x = torch.rand(5, requires_grad=True)
+    result = torch.compile(lambda x: torch.igamma(x, x + 1), backend="ipu")(x)
+    torch.testing.assert_close(result, torch.igamma(x, x + 1))
+    with pytest.raises(NotImplementedError, match="derivative"):
+        result.sum().backward()

@@ -67,9 +67,9 @@ def random_bits(shape: Shape, key: Lazy | None = None) -> Lazy:
 
 
 def _wide_bits(shape: Shape) -> Lazy:
-    """63 random bits for each element."""
+    """64 random bits for each element."""
     return pointwise(
-        lambda a, b: ((a.to(torch.int64) << 32) ^ b.to(torch.int64)) & (2**63 - 1),
+        lambda a, b: (a.to(torch.int64) << 32) ^ b.to(torch.int64),
         random_bits(shape),
         random_bits(shape),
     )
@@ -124,7 +124,10 @@ def normal_like(_: Lazy, mean: Any = 0.0, deviation: Any = 1.0) -> Lazy:
 @_draws(aten.uniform)
 def uniform_like(_: Lazy, low: Any = 0.0, high: Any = 1.0) -> Lazy:
     _require_order(low, high)
-    return uniform(*expected()) * (high - low) + low
+    shape, dtype = expected()
+    draws = (uniform(shape, dtype) * (high - low) + low).to(dtype)
+    # Rounding may reach the upper bound, which is excluded.
+    return draws.map(lambda draw: where(draw.eq(as_expr(high, dtype)), as_expr(low, dtype), draw))
 
 
 @_draws(aten.bernoulli.p, aten.bernoulli.Tensor, aten.bernoulli.default, kind=None)
@@ -140,7 +143,9 @@ def bernoulli(x: Lazy, probability: Any = None) -> Lazy:
 def _integers(*bounds: Any) -> Lazy:
     low, high = bounds if len(bounds) == 2 else (0, bounds[0])
     _require_order(low + 1, high)
-    return _wide_bits(expected().shape).map(lambda bits: apply("remainder", bits, high - low) + low)
+    count = as_expr(high - low, torch.uint64)  # which int64 may not hold
+    draws = _wide_bits(expected().shape)
+    return draws.map(lambda bits: apply("remainder", bits.to(torch.uint64), count).to(torch.int64) + low)
 
 
 _draws(aten.randint)(lambda *args: _integers(*args[:-1]))
