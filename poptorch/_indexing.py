@@ -10,41 +10,43 @@ from ipu_dynamo.shared_ops.indexing import from_front
 from ipu_dynamo.torch_internals import node_of
 from poptorch._graphs import is_constant, offset_from_base
 from poptorch._torch_internals import is_traced
+from poptorch._trace import current_trace
+from poptorch._windows import Windows
 
 
 def get_item(x: Tensor, key: Any) -> Tensor:
     """`x[key]`, also where the key holds 0-d tensors, or slices such as `start : start + 4` with a tensor `start`."""
-    items = list(key) if isinstance(key, tuple) else [key]
-    if not any(_is_scalar(item) or _window(item) for item in items):
-        return x[key]
-    for position, dim in reversed(_dimensions(items, x.dim())):
-        item = items[position]
-        if _is_scalar(item):
-            x, items[position] = x.index_select(dim, _from_start(item, x.shape[dim])), 0
-        elif size := _window(item):
-            indices = _from_start(item.start, x.shape[dim]) + torch.arange(0, size, item.step or 1)
-            x, items[position] = x.index_select(dim, indices), slice(None)
-    return x[tuple(items)]
+    x, key = _narrowed(x, key)
+    return x[key]
 
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
     """`x[key] = value`, for the same keys."""
+    part, key = _narrowed(x, key)
+    with _windows().kept_in_step([part]):
+        part[key] = value
+
+
+def _narrowed(x: Tensor, key: Any) -> tuple[Tensor, Any]:
+    """The part of `x` that the key's tensors choose, and a key without them for the rest of the work."""
     items = list(key) if isinstance(key, tuple) else [key]
     if not any(_is_scalar(item) or _window(item) for item in items):
-        x[key] = value
-        return
-    position, dim = next(
-        pair for pair in _dimensions(items, x.dim()) if _is_scalar(items[pair[0]]) or _window(items[pair[0]])
-    )
-    item = items[position]
-    if _is_scalar(item):
-        indices, items[position] = _from_start(item, x.shape[dim]), 0
-    else:
-        indices = _from_start(item.start, x.shape[dim]) + torch.arange(0, _window(item), item.step or 1)
-        items[position] = slice(None)
-    part = x.index_select(dim, indices)
-    set_item(part, tuple(items), value)
-    x.index_copy_(dim, indices, part)
+        return x, key
+    for position, dim in _dimensions(items, x.dim()):
+        item = items[position]
+        if _is_scalar(item):
+            x, items[position] = _windows().take(x, dim, _from_start(item, x.shape[dim])), 0
+        elif size := _window(item):
+            check((item.start >= 0) | (item.stop < 0), "A slice has a negative start and a stop that is not negative")
+            indices = _from_start(item.start, x.shape[dim]) + torch.arange(0, size, item.step or 1)
+            x, items[position] = _windows().take(x, dim, indices), slice(None)
+    return x, tuple(items)
+
+
+def _windows() -> Windows:
+    trace = current_trace()
+    assert trace is not None
+    return trace.windows
 
 
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:

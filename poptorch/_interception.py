@@ -1,6 +1,7 @@
 """Sees every torch call that `forward` makes while it is traced, and gives it the meaning that it has on the IPU."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +26,17 @@ from poptorch._torch_internals import is_traced
 from poptorch._trace import Trace, current_trace
 
 _VALUE_READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+# By a part of torch's message, which speaks of its own internals.
+_REFUSED_WRITES = {
+    "a non-functional tensor": (
+        "This writes to a constant: a tensor that is a plain attribute, or is computed from such tensors alone.",
+        "To keep state between calls, use register_buffer. For scratch space, write to a clone().",
+    ),
+    "frozen storage": (
+        "This writes to values that a tensor had before its `data` was assigned.",
+        "Write to a clone() of them.",
+    ),
+}
 
 
 class Interception(TorchFunctionMode):
@@ -62,10 +74,12 @@ class Interception(TorchFunctionMode):
                 args, kwargs = _map_leaves(_on_device, (args, kwargs))
 
         call = selection_rules.Call(function, args, kwargs, tensors, self._call_reconciled)
-        if selection_rules.involves_a_selection(call):
-            return self._on_selections(call)
-        graph_size = len(self._graph.nodes)
-        args, kwargs = reconcile(function, args, kwargs)
+        with _explaining_refused_writes(), self._trace.windows.kept_in_step(tensors):
+            return self._on_selections(call) if selection_rules.involves_a_selection(call) else self._on_plain(call)
+
+    def _on_plain(self, call: selection_rules.Call) -> Any:
+        function, graph_size = call.function, len(self._graph.nodes)
+        args, kwargs = reconcile(function, call.args, call.kwargs)
         try:
             if function in _VALUE_READERS:
                 raise DATA_DEPENDENT[0](function)
@@ -106,6 +120,17 @@ class Interception(TorchFunctionMode):
 
     def _localize(self, value: Any) -> Any:
         return self._stand_ins.get(id(value), value)
+
+
+@contextmanager
+def _explaining_refused_writes() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        for sign, (what, way_out) in _REFUSED_WRITES.items():
+            if sign in str(error):
+                raise located(what, way_out) from None
+        raise
 
 
 def _is_ipu(device: Any) -> bool:
@@ -163,7 +188,7 @@ def _recover(error: Exception, function: Callable, args: tuple, kwargs: dict) ->
         f"{name} needs a tensor's values, for a Python value or for the shape of its result. "
         "They are not known while the model is compiled, and a device program has fixed shapes.",
         "Use torch.where or poptorch.cond in place of `if`, poptorch.dynamic_slice for a moving window, "
-        "and give one_hot its num_classes and bincount its minlength.",
+        "torch.stack to join scalars, and give one_hot its num_classes and bincount its minlength.",
     ) from None
 
 
@@ -189,7 +214,8 @@ def _with_known_values(function: Callable, args: tuple, kwargs: dict) -> Any:
 
 
 def _needs_values(error: BaseException) -> bool:
-    return isinstance(error, DATA_DEPENDENT) or "tracing tensor" in str(error) or "data-dependent" in str(error)
+    signs = "tracing tensor", "data-dependent", "data is not allocated"
+    return isinstance(error, DATA_DEPENDENT) or any(sign in str(error) for sign in signs)
 
 
 def _value_if_constant(value: Any) -> Any:

@@ -12,10 +12,26 @@ from ipu_dynamo import control_flow, replacements
 from ipu_dynamo.torch_internals import pytree
 from poptorch import _indexing
 from poptorch._errors import located
+from poptorch._torch_internals import memory_of
 
 
 def _assign_data(tensor: Tensor, value: Tensor) -> None:
-    tensor.detach().copy_(value)
+    """As in eager mode, whatever was taken from `tensor` before keeps the old values."""
+    old, new = (f"{each.dtype} of shape {list(each.shape)}" for each in (tensor, value))
+    if old != new:
+        raise located(
+            f"A tensor's data was {old}, and is assigned {new}.",
+            "On the device a tensor keeps its shape and dtype. Use another tensor for the new values.",
+        )
+    with torch.no_grad():
+        if memory_of(tensor) == memory_of(value) and _layout(tensor) == _layout(value):  # As after `x.data += 1`.
+            return
+        # Torch freezes the memory that a tensor leaves, so it must not move to any that another may leave.
+        tensor.set_(torch.empty_like(tensor).copy_(value))
+
+
+def _layout(tensor: Tensor) -> tuple:
+    return tensor.stride(), tensor.storage_offset()
 
 
 def _rrelu(

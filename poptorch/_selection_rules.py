@@ -309,11 +309,12 @@ def _per_chosen_row(mean: Tensor, rows: int, count: Tensor) -> Tensor:
 def _spread(call: Call, count: Tensor) -> Tensor:
     x, dims = call.args[0], call.argument(1, "dim", "axis")
     _require(call, len(call.args) <= 2 and not isinstance(dims, bool))
-    correction = call.kwargs.get("correction", call.kwargs.get("unbiased", 1))
+    correction = call.kwargs.get("correction")
+    correction = int(call.kwargs.get("unbiased", True)) if correction is None else correction
     total = padded_with(x, 0).sum(dims, keepdim=True)
     terms = count * (x.numel() // len(x) // total.numel())
     squares = padded_with(as_selection((x - total / terms.clamp(min=1)).square(), count), 0)
-    variance = squares.sum(dims, keepdim=call.kwargs.get("keepdim", False)) / (terms - int(correction)).clamp(min=0)
+    variance = squares.sum(dims, keepdim=call.kwargs.get("keepdim", False)) / (terms - correction).clamp(min=0)
     return variance.sqrt() if call.name == "std" else variance
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.distributions import Distribution
+from torch.func import debug_unwrap
 
 from ipu_dynamo.torch_internals import FakeTensor, FunctionalTensor, latest_value
 
@@ -24,7 +25,19 @@ def is_traced(value: Any) -> bool:
     """Whether `value` is a stand-in for a device tensor, and so has no data."""
     if not isinstance(value, Tensor):
         return False
+    value = debug_unwrap(value)
     return isinstance(value, FunctionalTensor | FakeTensor) or torch._is_functional_tensor(value)
+
+
+def memory_of(tensor: Tensor) -> int | None:
+    """A number that a traced tensor shares with all its aliases, for as long as one of them lives."""
+    tensor = debug_unwrap(tensor)
+    return tensor.elem.untyped_storage()._cdata if isinstance(tensor, FunctionalTensor) else None
+
+
+def version_of(tensor: Tensor) -> object:
+    """An object that stays the same until a traced tensor, or an alias of it, is written."""
+    return latest_value(debug_unwrap(tensor))
 
 
 def snapshot(tensor: Tensor) -> Tensor:
@@ -48,6 +61,10 @@ def saving_values() -> AbstractContextManager:
 def pass_as_parameter(tensor: Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true."""
     tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def ignoring_subclasses() -> AbstractContextManager:

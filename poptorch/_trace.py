@@ -16,6 +16,7 @@ from ipu_dynamo.torch_internals import node_of, outside_capture
 from poptorch._errors import located
 from poptorch._selections import as_selection, count_of
 from poptorch._strategies import Place
+from poptorch._windows import Windows
 from poptorch.options import Options
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -46,6 +47,7 @@ class Trace:
         self.overlapped_inputs: list[Mark] = []
         self.overlapped_outputs: list[Mark] = []
         self.host_functions: list[Any] = []
+        self.windows = Windows()
         self.convolutions = 0
         self.in_multi_conv = False
         self.next_block_id = 0

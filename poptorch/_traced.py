@@ -21,6 +21,7 @@ from poptorch._float_checks import check_floats, checks_floats
 from poptorch._graphs import is_constant, written_nodes
 from poptorch._hooks import compile_hooks
 from poptorch._interception import Interception
+from poptorch._logging import warn_once
 from poptorch._losses import final_loss
 from poptorch._modules import following_modules, substituted
 from poptorch._overlap import check_overlap
@@ -109,6 +110,7 @@ def trace_model(
             interception.check_selections()
             results.append(tree)
             tensors = [stand_ins.get(id(tensor), tensor) for _, tensor in outputs]
+            trace.windows.refresh(tensors)
             check_overlap(trace, tensors)
             written = {names.output(i): t if internals.is_traced(t) else t.clone() for i, t in enumerate(tensors)}
             return written | (_backward(trace, live, weights) if training else {})
@@ -154,6 +156,11 @@ def _backward(trace: Trace, live: dict[str, Tensor], weights: Mapping[str, Tenso
     trainable = {name: live[names.weight(name)] for name in weights if live[names.weight(name)].requires_grad}
     if not (loss.requires_grad and trainable):
         return {names.LOSS: loss}
+    if hooked := [name for name in trainable if internals.has_gradient_hooks(weights[name])]:
+        warn_once(
+            f"The gradient hooks on parameters, such as {hooked[0]}, do not run on the device. "
+            "To change a gradient, call register_hook inside forward."
+        )
     trace.notes.follow_gradients([loss])
     trace.notes.change(phase="backward")
     seed = live[names.LOSS_SCALE].to(loss.dtype).expand(loss.shape)

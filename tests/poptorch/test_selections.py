@@ -51,7 +51,7 @@ LOSSES = {
     "not reduced": lambda y, labels: poptorch.identity_loss(
         y.exp() if poptorch.isRunningOnIpu() else y.exp().sum(), "none"
     ),
-    "largest": lambda y, labels: poptorch.identity_loss(y.amax() + y.var(), "none"),
+    "largest": lambda y, labels: poptorch.identity_loss(y.amax() + y.var(correction=0.5), "none"),
 }
 
 
