@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import os
 import pickle
 from collections.abc import Iterator, Mapping
@@ -54,7 +55,7 @@ class Contents:
 def save(contents: Contents, filename: str | os.PathLike) -> None:
     """Write the whole file or, on any failure, leave the old one as it was."""
     blobs = Blobs()
-    try:
+    with _saving():
         document = {
             "format": FORMAT,
             "version": VERSION,
@@ -64,6 +65,16 @@ def save(contents: Contents, filename: str | os.PathLike) -> None:
             "random_state": contents.random_state,
             "model": None if contents.model is None else _encode_model(contents, blobs),
         }
+    path = _file_in(filename)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        write_archive(file, document, blobs)
+
+
+@contextmanager
+def _saving() -> Iterator[None]:
+    try:
+        yield
     except Unstorable as error:
         raise located(f"The program cannot be saved: {error}.", "Save the model's state_dict() instead.") from error
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -71,10 +82,6 @@ def save(contents: Contents, filename: str | os.PathLike) -> None:
             f"The model, or an object among its arguments or results, cannot be pickled: {error}.",
             "Define its class at the top level of a module, or save with export_model=False.",
         ) from error
-    path = _file_in(filename)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        write_archive(file, document, blobs)
 
 
 def _encode_model(contents: Contents, blobs: Blobs) -> dict[str, Any]:
@@ -130,12 +137,12 @@ def _failing_as(what: str) -> Iterator[None]:
 
 
 @contextmanager
-def compiling_saved() -> Iterator[None]:
+def compiling_saved(filename: str | os.PathLike) -> Iterator[None]:
     """The compiler takes its graphs to come from a trace, so an edited one can fail in any way."""
     try:
         yield
     except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise Error(f"The saved program cannot be compiled: {error!r}. Export the model again.") from error
+        raise Error(f"{_file_in(filename)} cannot be compiled: {error!r}. Export the model again.") from error
 
 
 def adapt(
@@ -158,22 +165,27 @@ def adapt(
 
 def cache_program(traced: Traced, options: Options) -> None:
     """Keep a file for this program in the options' cache folder, under a name that depends on the program alone."""
-    shared_options = options.clone()
-    shared_options.Distributed.configureProcessId(0, options.Distributed.numProcesses)
-    description = (
-        VERSION,
-        traced.compute.graph.code,
-        traced.compute.reads,
-        traced.inputs,
-        traced.weights,
-        shared_options,
-    )
-    path = Path(options.cache_path, f"{hashlib.sha256(repr(description).encode()).hexdigest()[:16]}.poptorch")
-    if not path.exists():
-        try:
+    try:
+        with _saving():
+            path = Path(options.cache_path, f"{_fingerprint(traced, options)}.poptorch")
+        if not path.exists():
             save(Contents(traced), path)
-        except Error as error:
-            warn_once(f"Nothing is kept in the executable cache. {error.message}")
+    except (Error, OSError) as error:
+        warn_once(f"Nothing is kept in the executable cache. {getattr(error, 'message', error)}")
+
+
+def _fingerprint(traced: Traced, options: Options) -> str:
+    """The same in every run and every process of it, whichever line calls the model."""
+    blobs, shared_options = Blobs(), options.clone()
+    shared_options.Distributed.configureProcessId(0, options.Distributed.numProcesses)
+    text = json.dumps(encode(traced, blobs))
+    for function in traced.host_functions:
+        text = text.replace(function.key, str(function.name).encode().hex())
+    program = json.loads(text, object_hook=lambda entry: entry | {"source": None})
+    digest = hashlib.sha256(repr((VERSION, program, shared_options)).encode())
+    for blob in blobs.contents:
+        digest.update(blob)
+    return digest.hexdigest()[:16]
 
 
 def _file_in(filename: str | os.PathLike) -> Path:

@@ -47,8 +47,13 @@ class Device:
         self.program = self._compile(call)
 
     def load(self, traced: Traced) -> None:
+        """A program that cannot be built leaves the old one."""
+        if self.attached is not None:
+            self.detach()  # The new program starts from the optimizer's state as the host has it.
         with self._compiling():
-            self.program = self._build(traced)
+            program = self._build(traced)
+        self.destroy()
+        self.program, self.groups = program, dict(traced.groups)
 
     def _compile(self, call: Call) -> Program:
         with self._compiling() as progress:

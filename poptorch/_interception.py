@@ -78,7 +78,8 @@ class Interception(TorchFunctionMode):
             return self._on_selections(call) if selection_rules.involves_a_selection(call) else self._on_plain(call)
 
     def _on_plain(self, call: selection_rules.Call) -> Any:
-        function, graph_size = call.function, len(self._graph.nodes)
+        function: Any = call.function
+        graph_size = len(self._graph.nodes)
         args, kwargs = reconcile(function, call.args, call.kwargs)
         try:
             if function in _VALUE_READERS:

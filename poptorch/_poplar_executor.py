@@ -265,14 +265,13 @@ class PoplarExecutor(Reports):
 
     def loadExecutable(self, filename: str | os.PathLike) -> None:
         """Take the program from a saved file in place of tracing the model. The weights are this model's."""
-        self._load(_archive.load(filename, with_model=False))
+        self._load(_archive.load(filename, with_model=False), filename)
 
-    def _load(self, contents: _archive.Contents) -> None:
+    def _load(self, contents: _archive.Contents, filename: str | os.PathLike) -> None:
         weights, training = self._device.host.tensors(), self._device.link is not None
         _archive.adapt(contents, self._user_model, weights, self._options, training)
         self._claim_model()
-        self._device.destroy()
-        with _archive.compiling_saved():
+        with _archive.compiling_saved(filename):
             self._device.load(contents.traced)
         if contents.random_state is not None:
             self.rng_state = contents.random_state

@@ -27,7 +27,7 @@ def _assign_data(tensor: Tensor, value: Tensor) -> None:
         if memory_of(tensor) == memory_of(value) and _layout(tensor) == _layout(value):  # As after `x.data += 1`.
             return
         # Torch freezes the memory that a tensor leaves, so it must not move to any that another may leave.
-        tensor.set_(torch.empty_like(tensor).copy_(value))
+        tensor.set_(torch.empty_like(tensor).copy_(value))  # type: ignore[call-overload]
 
 
 def _layout(tensor: Tensor) -> tuple:

@@ -32,5 +32,5 @@ def load(filename: str | os.PathLike, edit_opts_fn: Callable[[Options], object] 
     if edit_opts_fn is not None:
         edit_opts_fn(options)
     executor = PoplarExecutor(contents.model, options, contents.traced.training, contents.optimizer)
-    executor._load(contents)
+    executor._load(contents, filename)
     return executor

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from ipu_dynamo.storage.archive import Archive, Blobs
 from ipu_dynamo.storage.forms import COUNT, Maybe, check, require
+from ipu_dynamo.storage.operands import check_operands
 from ipu_dynamo.storage.shapes import CONTROL_FLOW
 from ipu_dynamo.storage.values import (
     Unstorable,
@@ -185,7 +186,10 @@ class _Reader:
         if function in CONTROL_FLOW:
             return node, CONTROL_FLOW[function](*args, **kwargs)
         with self._mode:
-            return node, function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if isinstance(function, OpOverload):
+                check_operands(function, args, kwargs, result)
+        return node, result
 
     def _body(self, name: str, data: Any, inputs: Sequence[Any]) -> list[Tensor]:
         body = _Reader(self._archive, self._mode).read(data, inputs)

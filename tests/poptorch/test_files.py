@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch
-from tests.poptorch.models import Regression, assert_same_weights, batch, options
+from tests.poptorch.models import Lambda, Regression, assert_same_weights, batch, options
 
 TABLE = torch.arange(12.0).view(3, 4)[1:, 2:]
 
@@ -93,6 +93,25 @@ def test_the_cache_has_one_file_for_each_program(tmp_path):
     for rows in (2, 2, 1):
         poptorch.inferenceModel(Regression(), options().enableExecutableCaching(tmp_path)).compile(batch(rows)[0])
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_the_cache_tells_constants_apart_but_not_runs_of_one_cpu_function(tmp_path):
+    for offset in (0.0, 0.0, 1.0):
+        model = Lambda(lambda self, x: self.shift(x) + self.offset, shift=poptorch.CPU(shifted, "shift"))
+        model.offset = torch.full((2,), offset)
+        poptorch.inferenceModel(model, options().enableExecutableCaching(tmp_path)).compile(torch.ones(2))
+    results = set()
+    for path in tmp_path.iterdir():
+        executor = poptorch.inferenceModel(model)
+        executor.loadExecutable(path)
+        results.add(executor(torch.ones(2))[0].item())
+    assert results == {2, 3} and len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_cache_that_cannot_be_written_costs_only_a_warning(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert poptorch.inferenceModel(torch.neg, options().enableExecutableCaching(tmp_path / "file"))(torch.ones(1)) == -1
+    assert "Nothing is kept in the executable cache" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,10 @@ from ipu_dynamo.storage.values import operator_named
 from ipu_dynamo.torch_internals import schema
 
 KEPT = {
+    "ipu_dynamo.attention_with_dropout.default": "query key value mask seed dropout is_causal scale",
+    "ipu_dynamo.attention_with_dropout_backward.default": (
+        "upstream query key value out logsumexp mask seed dropout is_causal scale"
+    ),
     "ipu_dynamo.opaque.default": "x",
     "ipu_dynamo.print_tensor.default": (
         "x title threshold edge_items line_width digits float_format separator opening closing"
