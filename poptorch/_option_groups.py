@@ -63,6 +63,8 @@ class Settings:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._values:
             self.set(**{name: value})
+        elif callable(getattr(type(self), name, None)) and not callable(value):
+            raise AttributeError(f"{name} is a method, so assigning to it sets no option. Call {name}({value!r}).")
         else:
             self._check_not_frozen()
             super().__setattr__(name, value)

@@ -201,6 +201,8 @@ class Options(Settings):
         for key in available_memory_proportion:
             assert re.fullmatch(r"IPU\d+", str(key)), f'Name IPUs as "IPU0", "IPU1" and so on, not as {key!r}.'
         shares = {int(key[3:]): float(share) for key, share in available_memory_proportion.items()}
+        if not all(0 <= share <= 1 for share in shares.values()):
+            raise ValueError(f"A share of memory is from 0 to 1, unlike those in {available_memory_proportion}.")
         return self.set(available_memory_proportion=shares)
 
     def targetChip(self, name: str) -> Self:
@@ -276,4 +278,4 @@ def _period(mode: OutputMode, period: int | None) -> int:
     if mode != OutputMode.EveryN:
         return 1
     assert period is not None and period > 0, "OutputMode.EveryN needs an output_return_period from 1 up."
-    return period
+    return positive(period, "The period of OutputMode.EveryN")

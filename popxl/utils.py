@@ -30,4 +30,7 @@ def to_numpy(x: Any, dtype: dtypes.dtype | None = None, downcast: bool = True, c
         wanted = np.dtype(dtypes.dtype.as_dtype(dtype).as_numpy())
     else:
         wanted = downcast_np_dtypes.get(array.dtype, array.dtype) if downcast else array.dtype
+        # Seeds come with either signedness, so only what would lose bits is refused.
+        if wanted != array.dtype and wanted.kind in "iu" and ((array < -(2**31)) | (array >= 2**32)).any():
+            raise ValueError(f"These {array.dtype} values need more than 32 bits. Give a dtype, or turn downcast off.")
     return array.astype(wanted, order="C", copy=copy)

@@ -22,6 +22,8 @@ _MODEL, _INFO, _SAVED = "model", "session_info.json", ".saved"
 
 def write_checkpoint(folder: Path, arrays: Mapping[str, np.ndarray], session_state: dict[str, Any]) -> None:
     info = json.dumps({"format_version": _VERSION, "session_state": session_state})
+    if strangers := [path for path in (folder / _MODEL).glob("*") if path.suffix != ".npz"]:
+        raise FileExistsError(f"Saving here would delete {min(strangers)}, which is no part of a checkpoint.")
     folder.mkdir(parents=True, exist_ok=True)
     _move_into_place(folder)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:

@@ -20,6 +20,11 @@ def to_int32(x: Tensor) -> Tensor:
     return narrow
 
 
+def increment_mod(x: Tensor, increment: float, modulus: float) -> Tensor:
+    """A counter's step. Integers stay integers: float32 cannot count past 2**24."""
+    return torch.fmod(x + increment, modulus) if x.is_floating_point() else torch.fmod(x + int(increment), int(modulus))
+
+
 def value_range(dtype: torch.dtype) -> tuple[float, float]:
     if dtype.is_floating_point:
         return -math.inf, math.inf

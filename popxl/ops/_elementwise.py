@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ipu_dynamo.shared_ops import elements
 from popxl import dtypes
 from popxl._values import Tensor
 from popxl._variables import constant
@@ -128,14 +129,10 @@ def scaled_add_(X: Tensor, Y: Tensor, a: float | Tensor = 1.0, b: float | Tensor
     return update("ScaledAdd", _scaled_sum, X, Y, a, b)
 
 
-def _increment(increment: float, modulus: float) -> Mathematics:
-    return lambda x: torch.fmod(x + increment, modulus)
-
-
 def increment_mod(t: Tensor, increment: float, modulus: float) -> Tensor:
     """`(t + increment) % modulus`."""
-    return apply("IncrementMod", _increment(increment, modulus), t)
+    return apply("IncrementMod", elements.increment_mod, t, increment, modulus)
 
 
 def increment_mod_(t: Tensor, increment: float, modulus: float) -> Tensor:
-    return update("IncrementMod", _increment(increment, modulus), t)
+    return update("IncrementMod", elements.increment_mod, t, increment, modulus)

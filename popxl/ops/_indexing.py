@@ -69,7 +69,7 @@ def scatter(
     return apply("Scatter", lambda x, new, at: x.scatter(axis, at.long(), new), *alike("scatter", t, values), indices)
 
 
-_REDUCTIONS = {"sum": "sum", "mul": "prod", "max": "amax", "min": "amin", "none": None}
+_REDUCTIONS = {"sum": "sum", "mul": "prod", "max": "amax", "min": "amin", "none": None, "noreduction": None}
 
 
 def scatter_reduce(
@@ -83,7 +83,7 @@ def scatter_reduce(
 ) -> Tensor:
     """Combine the elements of `data` that have the same index along `axis`. Positions that get none are zero."""
     require_integers("scatter_reduce", indices)
-    kind = getattr(reduction, "name", reduction).lower().removesuffix("reduction")
+    kind = getattr(reduction, "name", reduction).lower()
     require_one_of("reduction", kind, _REDUCTIONS)
     axis = axis_of(data, axis)
     if initial_values is None and axis_size is None:

@@ -146,3 +146,12 @@ def test_an_input_may_share_an_anchors_buffer_but_two_anchors_may_not():
     assert np.array_equal(data, before[::-1]) and np.array_equal(other, -before)
     with pytest.raises(popart.popart_exception, match="overlap"):
         session.run(popart.PyStepIO({x: data}, {flipped: other, negated: other}))
+
+
+def test_a_sum_of_integers_is_exact_or_raises():
+    builder = popart.Builder()
+    y = builder.aiOnnx.identity([builder.addInputTensor("INT32", [1], "x")])
+    session = ready(builder, {y: popart.AnchorReturnType("Sum")}, batches=2)
+    assert run(session, {"x": np.int32([2**30, 2**30 - 1])})[y].tolist() == [2**31 - 1]
+    with pytest.raises(popart.popart_runtime_error, match="does not fit"):
+        run(session, {"x": np.int32([2**30, 2**30])})

@@ -49,6 +49,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         "deviceIterations",
         "device_iterations = 4",
         "outputMode(poptorch.OutputMode.Most)",
+        "outputMode(poptorch.OutputMode.EveryN, 2.5)",
+        "setAvailableMemoryProportion({'IPU0': 30})",
         "modelName(str(2))",
         "broadcastBuffers('false')",
         "clone().deviceIterations(2)",
@@ -84,3 +86,8 @@ def test_use_freezes_options_and_copies_are_free_and_independent():
         for twin in (options.clone(), copy.deepcopy(options)):
             change(twin)
             assert repr(twin) != repr(options) == repr(expected())
+
+
+def test_assigning_to_a_setter_is_refused():
+    with pytest.raises(AttributeError, match=r"Call gradientAccumulation\(4\)"):
+        poptorch.Options().Training.gradientAccumulation = 4

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import popart
 import popxl
 from ipu_dynamo.errors import DeviceError
 from popxl import ops
@@ -268,3 +269,21 @@ def test_no_pooling_window_starts_in_the_padding():
         return ops.max_pool(x, **settings), ops.average_pool(x, **settings), ops.average_pool(x, (2,), dilation=(2,))
 
     assert_close(run(function, np.float32([[[1, 2, 3, 5]]])), [[[[2, 5]]], [[[1.5, 4]]], [[[2, 3.5]]]])
+
+
+def test_an_integer_counter_keeps_every_digit():
+    (count,) = run(lambda x: ops.increment_mod(x, 1.0, 2.0**30), np.int32([2**24, 2**30 - 1]))
+    assert count.tolist() == [2**24 + 1, 0]
+
+
+def test_scatter_reduce_takes_poparts_name_for_no_reduction():
+    def program(x):
+        return ops.scatter_reduce(x, popxl.constant([2, 0]), popart.ScatterReduction.NoReduction, axis_size=3)
+
+    assert run(program, np.float32([5, 7]))[0].tolist() == [7, 0, 5]
+
+
+def test_downcasting_refuses_to_lose_bits():
+    with pytest.raises(ValueError, match="more than 32 bits"):
+        popxl.utils.to_numpy([2**40])
+    assert popxl.utils.to_numpy([2**40], downcast=False).tolist() == [2**40]

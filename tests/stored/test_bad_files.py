@@ -109,8 +109,52 @@ def test_operands_that_fake_tensors_let_through_never_reach_a_kernel(function, p
     document = document_of(INFERENCE)
     call_of(document, function)["args"][position] = operand
     (tmp_path / "bad").write_bytes(with_document(INFERENCE, document))
+    executor = load_inference(FILES / "inference.poptorch")
+    expected = executor(*models.IMAGE_AND_WORDS)
     with pytest.raises(poptorch.Error, match=words):
-        load_inference(tmp_path / "bad")
+        executor.loadExecutable(tmp_path / "bad")
+    assert executor.isCompiled()
+    assert_close(executor(*models.IMAGE_AND_WORDS), expected)
+
+
+class Differentiated(models.Inferred):
+    def forward(self, image, words):
+        return poptorch.identity_loss(super().forward(image, words)["scores"][0, :, 1:, 0].square(), "sum")
+
+
+@pytest.fixture(scope="module")
+def differentiated(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "good"
+    poptorch.trainingModel(Differentiated()).compileAndExport(path, *models.IMAGE_AND_WORDS, export_model=False)
+    poptorch.trainingModel(Differentiated()).loadExecutable(path)
+    return path.read_bytes()
+
+
+# The convolution's weight, and the batch norm's count.
+KERNEL, SCALAR = {"node": 0}, {"node": 11}
+
+
+@pytest.mark.parametrize(
+    ("function", "position", "operand", "words"),
+    [
+        ("select_scatter", 2, 1, "its src has the shape"),
+        ("select_scatter", 3, 50, "out of range"),
+        ("slice_scatter", 3, 2, "its src has the shape"),
+        ("_softmax", 1, 49, "no dimension 49"),
+        ("convolution_backward", 5, [2, 2], "its grad_output has the shape"),
+        ("batch_norm_backward", 2, SCALAR, "its weight has the shape"),
+        ("layer_norm_backward", 2, [9], "normalized_shape"),
+        ("for_cpu_backward", 4, KERNEL, "its out has the shape"),
+    ],
+)
+def test_a_gradient_that_does_not_fit_its_forward_op_is_refused(
+    differentiated, function, position, operand, words, tmp_path
+):
+    document = document_of(differentiated)
+    call_of(document, function)["args"][position] = operand
+    (tmp_path / "bad").write_bytes(with_document(differentiated, document))
+    with pytest.raises(poptorch.Error, match=f"bad is damaged.*{function}.*{words}"):
+        poptorch.trainingModel(Differentiated()).loadExecutable(tmp_path / "bad")
 
 
 def test_a_bad_profile_is_refused_by_name_or_can_be_shown(tmp_path):
@@ -188,6 +232,14 @@ def test_an_interrupted_task_checkpoint_is_the_old_one_or_the_new(renames, tmp_p
     assert found in [(1, [1, 2]), (0, [0, 0])]
     session.save_checkpoint(tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "session_info.json"]
+
+
+def test_a_task_checkpoint_never_deletes_a_folder_of_other_files(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "layers.py").touch()
+    with pytest.raises(FileExistsError, match=r"layers\.py"):
+        models.task_session().save_checkpoint(tmp_path)
+    assert [path.name for path in tmp_path.rglob("*")] == ["model", "layers.py"]
 
 
 def test_replacing_a_file_keeps_its_links_and_permissions(tmp_path):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ipu_dynamo import primitives
-from ipu_dynamo.shared_ops import collectives
+from ipu_dynamo.shared_ops import collectives, elements
 from ipu_dynamo.shared_ops.printing import FLOAT_FORMATS, Style, printed
 from popart._enums import CollectiveOperator, CommGroupType
 from popart._importer.graph import GRAPHCORE
@@ -46,7 +46,7 @@ def scaled_add(a: Tensor, b: Tensor, scale0: Tensor | float = 1.0, scale1: Tenso
 
 @rule("IncrementMod", domain=GRAPHCORE)
 def increment_mod(x: Tensor, *, increment: float, modulus: float) -> Tensor:
-    return (x + increment) % modulus if x.is_floating_point() else (x + int(increment)) % int(modulus)
+    return elements.increment_mod(x, increment, modulus)
 
 
 @rule("MultiConv", domain=GRAPHCORE, rounds=True)
