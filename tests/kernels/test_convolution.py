@@ -84,3 +84,35 @@ def test_depthwise_with_a_wide_filter(dice, check_kernel):
         tensor(dice, channels * dice.choice([1, 1, 2]), 1, *taps, dtype=dtype),
     )
     assert "depthwise" in kinds(check_kernel(lambda x, w: forward(x, w).relu(), x, w))
+
+
+@seeded(5)
+def test_groups_that_are_narrower_than_a_vector(dice, check_kernel):
+    width, groups, dtype = dice.choice([2, 4, 8]), dice.choice([2, 3, 5, 8]), dice.choice(FLOAT_TYPES)
+    taps, stride = [dice.randint(1, 3) for _ in range(2)], [dice.randint(1, 2) for _ in range(2)]
+    x = tensor(dice, 2, groups * width, 5, extent(dice, 20) + 2, dtype=dtype)
+    w = tensor(dice, groups * width, width, *taps, dtype=dtype)
+    forward, both = with_gradients(stride, [tap // 2 for tap in taps], [1, 1], False, groups)
+    check_kernel(both, x, w, tensor(dice, *forward(x.double(), w.double()).shape, dtype=dtype))
+
+
+def test_a_nan_stays_in_its_group(run_guarded):
+    x, w = torch.randn(1, 16, 6, 6), torch.randn(16, 2, 3, 3)
+    x[0, 5, 3, 3] = torch.nan
+    (ours,), program = run_guarded(lambda x, w: F.conv2d(x, w, groups=8), x, w)
+    torch.testing.assert_close(ours, F.conv2d(x, w, groups=8), equal_nan=True)
+    assert "depthwise" in kinds(program)
+
+
+@seeded(6)
+def test_few_output_channels(dice, check_kernel):
+    count, ins, outs = dice.choice([1, 2, 2]), dice.choice([24, 33, 64]), dice.choice([1, 1, 2, 3, 6])
+    taps, dilation = ([dice.choice(options) for _ in range(count)] for options in ([2, 3, 5], [1, 1, 2]))
+    padding = [dice.randint(0, tap + 1) for tap in taps]
+    space = [(tap - 1) * step + dice.randint(2, 30) for tap, step in zip(taps, dilation)]
+    x, w = tensor(dice, 2, ins, *space), tensor(dice, outs, ins, *taps)
+    forward, both = with_gradients([1] * count, padding, dilation, False, 1)
+    upstream = tensor(dice, *forward(x, w).shape)
+    check_kernel(both, x, w, upstream)
+    if dice.random() < 0.5:
+        check_kernel(lambda x, upstream: both(x, x.new_ones(w.shape), upstream), x, upstream, symbolic=True)

@@ -84,3 +84,18 @@ def test_columns_are_summed_along_rows_even_if_the_sum_is_not_stored():
     summing = Statement(sums[column.index], x[row.index * 64 + column.index], "add").with_(is_stored=False)
     storing = Statement(out[column.index], sums[column.index]).with_(per_row=True)
     assert Nest((summing, storing), (column,), (row,)).vector_axis() is column
+
+
+@seeded(8)
+def test_reads_that_are_reversed_or_at_a_short_stride(dice, check_kernel):
+    step, length, dtype = dice.randint(1, 5), extent(dice, 200), dice.choice([*FLOAT_TYPES, torch.int8, torch.bool])
+    x = (4 * torch.randn(3, (length - 1) * step + 1)).to(dtype)
+    check_kernel(lambda x: (x[:, ::step].clone(), x[:, ::step].flip(1), x.flip(0, 1)), x)
+
+
+def test_scattering_channels_last_values_into_zeros(check_kernel):
+    def spread(x, rows):
+        return torch.ops.aten.index_put(x.new_zeros(2, 20, 4, 5), [None, None, rows], x, True)
+
+    x = torch.randn(2, 20, 9, 5).contiguous(memory_format=torch.channels_last)
+    check_kernel(spread, x, torch.randint(0, 4, (9,)))

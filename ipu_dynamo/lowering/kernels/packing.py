@@ -8,7 +8,7 @@ from ipu_dynamo.lowering.kernels.register_tile import Block, TileShape
 from ipu_dynamo.lowering.kernels.statements import reads_along
 from ipu_dynamo.lowering.llvm.target import Target
 from ipu_dynamo.lowering.loops.builder import Kernel
-from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, index_minimum, is_less, loads_in, shuffle
+from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, constant, index_minimum, is_less, loads_in, shuffle
 from ipu_dynamo.lowering.loops.indices import Axis, Index, ceil_divide, lane, product, stride_along, unflatten
 from ipu_dynamo.lowering.loops.nodes import substitute
 from ipu_dynamo.lowering.work import KernelWork
@@ -34,7 +34,7 @@ def pack_panel(
 ) -> None:
     """Copy `depth` = (runs, steps) of the panel that starts at the first of `columns` = (first, number in all).
 
-    Columns past the last repeat it. Their sums are computed and never read.
+    Columns past the last repeat it, or are zero. Their sums are computed and never read.
     """
     (runs, steps), (first, count) = depth, columns
 
@@ -48,6 +48,12 @@ def pack_panel(
         with k.loops((runs, steps)) as (run, step):
             for offset, _ in k.vector_loop(shape.columns, shape.columns if column_at is not clamped else shape.lanes):
                 store(run, step, offset, source(run, step, column_at(offset)))
+
+    def copy_edge(width: int) -> None:
+        with k.loops((runs, steps)) as (run, step):
+            store(run, step, lane(shape.columns), constant(0, out.buffer.dtype))
+            for offset, _ in k.vector_loop(width, shape.lanes):
+                store(run, step, offset, source(run, step, first + offset))
 
     def transpose(length: Index, place: Callable[[Index], tuple[Index, Index]]) -> None:
         with k.loop(shape.vectors) as vector:
@@ -69,7 +75,10 @@ def pack_panel(
         with k.when(whole):
             copy_rows(lambda offset: first + offset)
         with k.when(~whole):
-            copy_rows(clamped)
+            if isinstance(count, int):
+                copy_edge(count % shape.columns)
+            else:
+                copy_rows(clamped)
     elif shape.lanes >= 4 and is_adjacent(lambda step: source(0, step, first)):
         with k.loop(runs) as run:
             transpose(steps, lambda step: (run, step))

@@ -7,11 +7,21 @@ import torch
 from ipu_dynamo.lowering.llvm.target import Target
 from ipu_dynamo.lowering.loops.builder import Kernel
 from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, Load, apply, function, identity_of, where
-from ipu_dynamo.lowering.loops.indices import Axis, Index, ceil_divide, extents, product, stride_along, unflatten
+from ipu_dynamo.lowering.loops.indices import (
+    Axis,
+    Index,
+    ceil_divide,
+    extents,
+    product,
+    stride_along,
+    typical,
+    unflatten,
+)
 from ipu_dynamo.lowering.loops.nodes import substitute
 from ipu_dynamo.lowering.work import KernelWork
 
 _VECTORS_PER_TILE = 16
+_FEWEST_BYTES = 128  # of a row for one thread: CPUs fetch cache lines in pairs
 
 
 class Ordered(KernelWork):
@@ -48,6 +58,9 @@ class Scatter(Ordered):
     def emit(self, k: Kernel, tile: Index, target: Target) -> Index:
         lanes = target.lanes(self.value.dtype)
         block = lanes * _VECTORS_PER_TILE
+        # Long sequences of short rows, as in a graph network, give threads nothing to divide but the rows.
+        while block > _FEWEST_BYTES // self.value.dtype.itemsize and typical(self._tile(0, block)[3]) < target.threads:
+            block //= 2
         at, along, number, tiles = self._tile(tile, block)
         for count in k.blocks(number, block, along.extent):
             with k.loops(extents(self.serial)) as point:

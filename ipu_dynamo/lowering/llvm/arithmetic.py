@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from ipu_dynamo.lowering.llvm.function import Function, Value, element_type, integers
+from ipu_dynamo.lowering.llvm.function import Function, Value, element_type
 from ipu_dynamo.lowering.loops.expressions import Apply, Constant
 
 # For floats, signed integers, and unsigned integers or bools.
@@ -99,7 +99,7 @@ def _shuffle(f: Function, node: Apply, a: Value, b: Value) -> Value:
     a, b = f.splat(a, width), f.splat(b, width)
     if len(lanes) == 1 or width == 1:
         return f.assemble([f.extract((a, b)[lane // width], lane % width) for lane in lanes])
-    return f.compute(f"shufflevector {a}, {b}, {integers(lanes, 'i32')}", a.element, len(lanes), a, b)
+    return f.shuffle(a, b, lanes)
 
 
 def _dot_pairs(f: Function, node: Apply, *operands: Value) -> Value:

@@ -178,6 +178,10 @@ class Function:
             vector = self.compute(text, vector.element, vector.width, vector, lane)
         return vector
 
+    def shuffle(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
+        """The lanes of `b` are numbered after those of `a`."""
+        return self.compute(f"shufflevector {a}, {b}, {integers(lanes, 'i32')}", a.element, len(lanes), a, b)
+
     def declare(self, name: str, result: str, *parameters: str) -> str:
         """The text of a call to an outside function, up to its arguments."""
         self.declarations[f"declare {result} @{name}({', '.join(parameters)})"] = None

@@ -17,6 +17,7 @@ from ipu_dynamo.lowering.llvm.function import (
     mangled,
     vector_type,
 )
+from ipu_dynamo.lowering.llvm.patterns import Pattern, pattern_of
 from ipu_dynamo.lowering.loops import elementary
 from ipu_dynamo.lowering.loops.builder import Kernel
 from ipu_dynamo.lowering.loops.expressions import Apply, Buffer, Checked, Constant, Expr, IndexValue, Load, Local
@@ -158,17 +159,31 @@ class ValueEmitter:
             pointer = self.f.select(mask, pointer, Value("@zeros", "ptr"))
         return self._read(node, f"load {kind}, {pointer}, align 1", width, pointer)
 
+    def _read_pattern(self, node: Load, pattern: Pattern) -> Value:
+        f, start = self.f, self._access(node.buffer, pattern.start, node.dtype).pointer
+        mask = None if node.mask is None else self.value(node.mask)
+        if start.width > 1 or (mask and mask.width > 1):  # the lanes differ in more than the pattern
+            return self._read_lanes(node)
+        pointers = (self._offset(start, node.dtype, integer(offset)) for offset in pattern.parts)
+        parts = [self._read_adjacent(node, pointer, pattern.part_width, mask) for pointer in pointers]
+        while len(parts) > 2:
+            parts = [f.shuffle(a, b, range(2 * a.width)) for a, b in zip(parts[::2], [*parts[1::2], parts[-1]])]
+        return f.shuffle(parts[0], parts[-1], pattern.picks)
+
     def _load(self, node: Load) -> Value:
+        pattern = pattern_of(node.index)
+        value = self._read_pattern(node, pattern) if pattern else self._read_lanes(node)
+        return self.f.binary("icmp ne", value, Value("0", "i8"), "i1") if node.dtype == torch.bool else value
+
+    def _read_lanes(self, node: Load) -> Value:
         access = self._access(node.buffer, node.index, node.dtype)
         mask = None if node.mask is None else self.value(node.mask)
         width = max(access.width, mask.width if mask else 1)
         if width == 1 or access.stride == 1:
-            value = self._read_adjacent(node, access.pointer, width, mask)
-        else:
-            pointers = [self._lane_pointer(access, node.dtype, lane) for lane in range(width)]
-            masks = [mask and self.f.extract(mask, lane) for lane in range(width)]
-            value = self.f.assemble([self._read_adjacent(node, p, 1, m) for p, m in zip(pointers, masks)])
-        return self.f.binary("icmp ne", value, Value("0", "i8"), "i1") if node.dtype == torch.bool else value
+            return self._read_adjacent(node, access.pointer, width, mask)
+        pointers = [self._lane_pointer(access, node.dtype, lane) for lane in range(width)]
+        masks = [mask and self.f.extract(mask, lane) for lane in range(width)]
+        return self.f.assemble([self._read_adjacent(node, p, 1, m) for p, m in zip(pointers, masks)])
 
     def store(self, buffer: Buffer, index: Index, node: Expr) -> None:
         access = self._access(buffer, index, buffer.dtype)

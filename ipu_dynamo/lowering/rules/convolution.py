@@ -2,21 +2,19 @@
 
 import itertools
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ipu_dynamo.lowering import pairs, winograd
+from ipu_dynamo.lowering import narrow_groups, pairs, winograd
 from ipu_dynamo.lowering.context import Unsupported, current
 from ipu_dynamo.lowering.contract import contract
-from ipu_dynamo.lowering.kernels.depthwise import Depthwise
-from ipu_dynamo.lowering.kernels.statements import Statement
 from ipu_dynamo.lowering.lazy import Lazy, assign, full, stored
-from ipu_dynamo.lowering.loops.expressions import Expr, compute_type
-from ipu_dynamo.lowering.loops.indices import Index, Shape, axes_for, ceil_divide, dot, positions, product, typical
-from ipu_dynamo.lowering.reduce import reduce, total
+from ipu_dynamo.lowering.loops.expressions import compute_type
+from ipu_dynamo.lowering.loops.indices import Index, Shape, ceil_divide, dot, product, typical
+from ipu_dynamo.lowering.reduce import reduce, total, without
 from ipu_dynamo.lowering.registry import READS_MEMORY, expected, lowers
 from ipu_dynamo.lowering.windows import Window, channels_last, windows_of, with_halo
 from ipu_dynamo.lowering.work import View
@@ -24,8 +22,8 @@ from ipu_dynamo.lowering.work import View
 aten = torch.ops.aten
 
 _SHORT_RUN = 8  # a run of fewer steps costs more to start than to do
-_UNROLLED_TAPS = 49
-_STRIP_TAPS = range(4, 32)  # in a row of a depthwise filter; with fewer, the weights all stay in registers anyway
+_UNROLLED_TAPS = 16
+_SHIFT_COST = 8  # multiplications that take as long as storing a partial sum and adding it to another
 
 
 def _windows(outputs: Shape, taps: Shape, stride: Any, padding: Any, dilation: Any) -> list[Window]:
@@ -51,10 +49,12 @@ def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], groups: int) -> 
         x, outs, windows, groups, current().is_reused(weight.keep_unless_cheap().sample().leaves)
     ):
         return _channels_second(winograd.correlate(x, weight, windows, size))
+    if narrow_groups.is_narrow(weight, groups, windows[-1].outputs):
+        return narrow_groups.correlate(windows_of(with_halo(x, windows), windows), weight, groups)
+    if groups == 1 and _has_few_outputs(weight, windows[-1]):
+        return _tap_by_tap(x, weight, windows)
     padded = with_halo(x, windows, widen=not pairs.can_pair(ins, x.dtype, weight.dtype))
     outputs, patches = [w.outputs for w in windows], windows_of(padded, windows)
-    if ins == 1 and groups > 1:
-        return _depthwise(patches, weight, outs // groups)
 
     # A few channels make a short run, so the last dimension's taps join them where they are adjacent.
     joins_taps = typical(ins) < _SHORT_RUN and groups == 1 and windows[-1].dilation == 1
@@ -71,29 +71,26 @@ def _channels_second(x: Lazy) -> Lazy:
     return x.permute([0, x.ndim - 1, *range(1, x.ndim - 1)])
 
 
-def _depthwise(patches: Lazy, weight: Lazy, multiplier: Index) -> Lazy:
-    """Each channel has its own filters, so there is no product to make, and vectors run along the channels."""
-    count, outs = weight.ndim - 2, weight.shape[0]
-    filters = stored(weight.to(patches.dtype).store_dense([*range(2, weight.ndim), 1, 0]))
-    shape = (patches.shape[0], outs, *patches.shape[2:])
-
-    def factors(index: Shape) -> tuple[Expr, Expr]:
-        return patches[(index[0], index[1] // multiplier, *index[2:])], filters[(index[1], 0, *index[2 + count :])]
-
-    if isinstance(shape[1 + count], int) and shape[-1] in _STRIP_TAPS:
-        return _in_strips(shape, factors, patches.dtype)
-    products = Lazy(shape, patches.dtype, lambda index: operator.mul(*factors(index)))
-    return reduce(products, range(2 + count, len(shape)), "add", _UNROLLED_TAPS).reshape(shape[: 2 + count])
+def _has_few_outputs(weight: Lazy, last: Window) -> bool:
+    """So few that a vector is better filled with a row of taps of each."""
+    if last.stride != 1 or not all(isinstance(extent, int) for extent in weight.shape):
+        return False
+    (outs, *summed, taps), lanes = weight.shape, current().target.lanes(compute_type(weight.dtype))
+    direct = product(summed) * taps * ceil_divide(outs, lanes) * last.outputs
+    by_taps = product(summed) * ceil_divide(outs * taps, lanes) * last.span + taps * _SHIFT_COST * last.outputs
+    return 3 * typical(by_taps) < 2 * typical(direct)
 
 
-def _in_strips(shape: Shape, factors: Callable[[Shape], tuple[Expr, Expr]], dtype: torch.dtype) -> Lazy:
-    """`shape` is `[batch, channel, *outputs, *taps]`."""
-    lowering, axes, ndim = current(), axes_for(shape, "d"), 1 + len(shape) // 2
-    result, sums = lowering.allocate(shape[:ndim], dtype, channels_last(ndim)), lowering.stand_in(dtype)
-    store = Statement(result[positions(axes[:ndim])], sums[0])
-    ordered = tuple(axes[dim] for dim in channels_last(ndim))
-    lowering.add(Depthwise((store,), sums, ordered, axes[ndim:], *factors(positions(axes))))
-    return stored(result)
+def _tap_by_tap(x: Lazy, weight: Lazy, windows: Sequence[Window]) -> Lazy:
+    """The taps of the last dimension are channels of a partial result, which are then shifted and added."""
+    (outs, *summed, taps), last = weight.shape, windows[-1]
+    stacked = weight.permute([weight.ndim - 1, *range(weight.ndim - 1)]).reshape((taps * outs, *summed, 1))
+    parts = correlate(x, stacked, [*windows[:-1], replace(last, outputs=last.span, taps=1)], 1)
+    shifted = parts.reindex(
+        (x.shape[0], outs, *(window.outputs for window in windows), taps),
+        lambda i: (i[0], i[-1] * outs + i[1], *i[2:-2], i[-2] + i[-1] * last.dilation),
+    )
+    return without(reduce(shifted, [x.ndim], "add", _UNROLLED_TAPS), [x.ndim])
 
 
 def _phase(window: Window, phase: int, inputs: Index) -> tuple[Window, list[int]]:
@@ -135,7 +132,28 @@ def spread(y: Lazy, weight: Lazy, windows: Sequence[Window], space: Shape, group
     return stored(result)
 
 
+def _is_better_swapped(x: Lazy, gradient: Lazy, windows: Sequence[Window]) -> bool:
+    """Vectors run along the gradient's channels, which may be too few to fill one."""
+    ins, outs, lanes = typical(x.shape[1]), typical(gradient.shape[1]), current().target.lanes(compute_type(x.dtype))
+    return all(window.stride == 1 for window in windows) and 2 * outs <= min(ins, lanes)
+
+
+def _swapped_weight_gradient(x: Lazy, gradient: Lazy, windows: Sequence[Window]) -> Lazy:
+    """Slide the windows over the gradient, which reverses their taps."""
+    reaches = [typical(window.taps - 1) * window.dilation for window in windows]
+    mirrored = [
+        replace(window, outputs=extent, before=reach - window.before, after=max(reach - window.after, 0))
+        for window, extent, reach in zip(windows, x.shape[2:], reaches)
+    ]
+    result = weight_gradient(gradient, x, mirrored, 1).permute([1, 0, *range(2, x.ndim)])
+    for dim, window in enumerate(windows, 2):
+        result = result.narrow(dim, window.taps - 1, window.taps, -1)
+    return result
+
+
 def weight_gradient(x: Lazy, gradient: Lazy, windows: Sequence[Window], groups: int) -> Lazy:
+    if groups == 1 and _is_better_swapped(x, gradient, windows):
+        return _swapped_weight_gradient(x, gradient, windows)
     all_taps = [window.taps for window in windows]
     windows, first_taps = _without_dead_taps(x, windows)
     (batch, outs, *outputs), ins, count = gradient.shape, x.shape[1] // groups, len(windows)

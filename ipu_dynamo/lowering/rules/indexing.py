@@ -18,6 +18,7 @@ from ipu_dynamo.lowering.loops.expressions import (
     identity_of,
     index_of,
     is_less,
+    loads_in,
     maximum,
     value_of,
     where,
@@ -111,15 +112,17 @@ def scattered(x: Lazy, values: Lazy, place: Callable[[Shape], Sequence[Index]], 
     """`x` with each of `values` put at `place(index)`. Its indices are stored first, so a bad one changes nothing."""
     if 0 in values.shape:
         return x
-    axes, result = axes_for(values.shape), updatable(x)
+    axes = axes_for(values.shape)
     where_to = place(positions(axes))
     # An axis that is by itself the index along some dimension keeps its iterations apart.
-    apart = [axis for axis in axes if any(terms_of(position) == terms_of(axis.index) for position in where_to)]
+    apart = {axis: dim for axis in axes for dim, at in enumerate(where_to) if terms_of(at) == terms_of(axis.index)}
+    # A constant has no layout yet, so it takes the one that lets vectors of the values land whole.
+    inside = None if loads_in(x.sample()) or not apart else apart.get(axes[values.memory_order()[-1]])
+    result = updatable(x, None if inside is None else sorted(range(x.ndim), key=lambda dim: dim == inside))
     target = result[where_to]
     serial = tuple(axis for axis in axes if axis not in apart)
-    current().add(
-        Scatter(domains.in_memory_order(apart, target.index), serial, target, values.to(x.dtype).sample(), combine)
-    )
+    parallel = domains.in_memory_order(list(apart), target.index)
+    current().add(Scatter(parallel, serial, target, values.to(x.dtype).sample(), combine))
     return stored(result)
 
 

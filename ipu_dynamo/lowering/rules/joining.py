@@ -42,10 +42,10 @@ def constant_pad(x: Lazy, padding: Sequence[Index], value: Any = 0) -> Lazy:
     return x.pad(before, expected().shape, value)
 
 
-def updatable(x: Lazy) -> View:
+def updatable(x: Lazy, order: Sequence[int] | None = None) -> View:
     """A copy of `x` to scatter into. Scheduling drops the copy if nothing needs the old contents afterwards."""
     lowering, view = current(), x.as_view()
-    result = lowering.allocate(x.shape, x.dtype, x.memory_order())
+    result = lowering.allocate(x.shape, x.dtype, order or x.memory_order())
     if view is not None and view.fills_buffer:
         lowering.add(Copy(result, view))
     else:
