@@ -29,6 +29,34 @@ def test_attention_and_its_gradient(dice, check_kernel):
     check_kernel(both, q, k, v + 1, upstream, mask, symbolic=dice.random() < 0.3)
 
 
+def attention_both_ways(q, k, v, upstream, mask):
+    out, logsumexp = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)
+    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return out, backward(upstream, q, k, v, out, logsumexp, 0.0, False, attn_mask=mask)
+
+
+@seeded(6)
+def test_masks_that_hide_the_last_keys(dice, check_kernel):
+    queries, keys, features = extent(dice, 150) + 64, extent(dice, 150) + 64, extent(dice, 40)
+    q, k, v, upstream = (torch.randn(3, 2, length, features) for length in (queries, keys, keys, queries))
+    padding = torch.arange(keys) >= torch.tensor([0, dice.randint(1, keys), keys]).view(3, 1, 1, 1)
+    future = torch.ones(queries, keys).triu(dice.randint(-5, 20)).bool()
+    hidden = dice.choice([padding, future, padding | future, future.flip(0)])
+    mask = torch.randn(hidden.shape).masked_fill(hidden, -torch.inf)
+    check_kernel(attention_both_ways, q, k, v + 1, upstream, mask, symbolic=dice.random() < 0.3)
+
+
+def test_a_nan_shows_through_a_mask_as_in_eager(run_guarded):
+    def attend(q, k, v, mask):
+        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)[0]
+
+    q, k, v = torch.randn(3, 1, 3, 200, 8)
+    k[0, 0, 199, 0], v[0, 1, 150, 3] = torch.nan, torch.inf
+    mask = torch.full((200, 200), -torch.inf).triu(1)
+    (ours,), _ = run_guarded(attend, q, k, v, mask)
+    torch.testing.assert_close(ours, (q @ k.mT / 8**0.5 + mask).softmax(-1) @ v, equal_nan=True)
+
+
 @seeded(4)
 def test_dropout_in_attention_is_the_same_mask_in_both_directions(dice, run_guarded):
     queries, keys, features, causal = extent(dice, 90), extent(dice, 90) + 1, extent(dice, 40), dice.random() < 0.5

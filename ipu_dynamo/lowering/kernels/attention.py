@@ -4,27 +4,21 @@ from __future__ import annotations
 
 import math
 
-import torch
-
-from ipu_dynamo.lowering.kernels.packing import pack_panel
-from ipu_dynamo.lowering.kernels.register_tile import Block, Left, TileShape, multiply
+from ipu_dynamo.lowering.kernels.attention_head import AttentionInputs, Head
+from ipu_dynamo.lowering.kernels.register_tile import Block
 from ipu_dynamo.lowering.llvm.target import Target
 from ipu_dynamo.lowering.loops.builder import Kernel, vector_widths
 from ipu_dynamo.lowering.loops.expressions import (
     Buffer,
     Expr,
     Load,
-    Local,
-    Operand,
     apply,
     constant,
     fold_lanes,
     function,
-    value_of,
     where,
 )
 from ipu_dynamo.lowering.loops.indices import (
-    Axis,
     Index,
     ceil_divide,
     extents,
@@ -34,115 +28,9 @@ from ipu_dynamo.lowering.loops.indices import (
     typical,
     unflatten,
 )
-from ipu_dynamo.lowering.loops.nodes import Node, substitute
 from ipu_dynamo.lowering.work import KernelWork
 
-_QUERY_TILES = 8  # register tiles in a block of queries
 _PIECES_PER_THREAD = 2
-
-
-class AttentionInputs(Node):
-    """Each tensor is its element at the axes. Values have as many features as queries and keys."""
-
-    axes: tuple[Axis, Axis, Axis, Axis, Axis]  # batch, head, query position, key position, feature
-    query: Expr
-    key: Expr
-    value: Expr
-    score: Expr  # in terms of `product_of(dtype)`
-    scale: Expr  # its slope, for the gradient
-    is_causal: bool
-    shape: TileShape
-    dropout: Expr | None = None  # each weight's factor: zero, or what makes up for the zeros
-    is_safe: bool = True  # a row with every key masked gives zeros, not NaN
-
-
-def product_of(dtype: torch.dtype) -> Local:
-    """Stands for the product of a query and a key."""
-    return Local(dtype, "product")
-
-
-class _Head:
-    """What both directions need for one head: its matrices in scratch memory, and their products."""
-
-    def __init__(self, k: Kernel, inputs: AttentionInputs, batch: Index, head: Index) -> None:
-        self.k, self.inputs, self.shape = k, inputs, inputs.shape
-        self.point = k.pinned(batch), k.pinned(head)
-        _, _, self.queries, self.keys, self.features = extents(inputs.axes)
-        self.dtype, self.lanes = inputs.scale.dtype, inputs.shape.lanes
-        self.block = _QUERY_TILES * inputs.shape.rows
-        self._row_offsets = k.scratch(self.block + self.keys, torch.int64)
-        self._run_offsets = k.scratch(1, torch.int64)
-        k.store(self._run_offsets, 0, 0)
-
-    def at(self, element: Expr, query: Index = 0, key: Index = 0, feature: Index = 0) -> Expr:
-        return substitute(element, dict(zip(self.inputs.axes, (*self.point, query, key, feature))))
-
-    def put(self, place: Load, value: Expr, **position: Index) -> None:
-        located = self.at(place, **position)
-        assert isinstance(located, Load)
-        self.k.store(located.buffer, located.index, value)
-
-    def matrix(self, rows: Index, columns: Index) -> Block:
-        # The spare vector takes the padding of a row, and keeps rows out of each other's cache sets.
-        stride = round_up(columns, self.shape.columns) + self.lanes
-        return Block(self.k.scratch(rows * stride, self.dtype), 0, stride)
-
-    def copy_rows(self, element: Expr, axis: str, first: Index, count: Index, most: Index) -> Block:
-        k, rows = self.k, self.matrix(most, self.features)
-        with k.loop(count) as row:
-            for feature, _ in k.vector_loop(self.features, self.lanes):
-                k.store(
-                    rows.buffer, row * rows.stride + feature, self.at(element, **{axis: first + row}, feature=feature)
-                )
-        return rows
-
-    def transposed_keys(self, element: Expr) -> Block:
-        """Panels of `[feature][key]`."""
-        k, width = self.k, self.shape.columns
-        panels = k.scratch(round_up(self.keys, width) * self.features, self.dtype)
-        with k.loop(ceil_divide(self.keys, width)) as panel:
-            pack_panel(
-                k,
-                self.shape,
-                lambda _, feature, key: self.at(element, key=key, feature=feature).widened(),
-                (1, self.features),
-                (panel * width, self.keys),
-                Block(panels, panel * width * self.features, width),
-            )
-        return Block(panels, 0, width)
-
-    def multiply(
-        self,
-        a: Block,
-        b: Block,
-        out: Block,
-        sizes: tuple[Index, Index, Index],
-        transpose: bool = False,
-        add: Operand = 0,
-    ) -> None:
-        """`out (+)= a @ b` for `sizes` = (rows, columns, depth), with `a` transposed on request."""
-        k, width, (rows, columns, depth) = self.k, self.shape.columns, sizes
-        row_stride, step_stride = (1, a.stride) if transpose else (a.stride, 1)
-        with k.loop(rows) as row:
-            k.store(self._row_offsets, row, row * row_stride)
-        left = Left(a.buffer, self._row_offsets, self._run_offsets, rows, 1, depth, step_stride)
-        with k.loop(ceil_divide(columns, width)) as panel:
-            start = panel * width * (depth if b.stride == width else 1)
-            multiply(
-                k, self.shape, left, Block(b.buffer, start, b.stride), Block(out.buffer, panel * width, out.stride), add
-            )
-
-    def visible_keys(self, first: Index, count: Index) -> Index:
-        return self.k.shorter(self.keys, first + count) if self.inputs.is_causal else self.keys
-
-    def score(self, product: Expr, query: Index, key: Index) -> Expr:
-        score = substitute(self.at(self.inputs.score, query, key), {product_of(self.dtype): product})
-        if self.inputs.is_causal:
-            score = where(value_of(key).to(torch.int32) <= value_of(query).to(torch.int32), score, -math.inf)
-        return score
-
-    def dropped(self, weight: Expr, query: Index, key: Index) -> Expr:
-        return weight if self.inputs.dropout is None else weight * self.at(self.inputs.dropout, query, key)
 
 
 class Attention(KernelWork):
@@ -163,7 +51,7 @@ class Attention(KernelWork):
         wanted = _PIECES_PER_THREAD * target.threads if target.threads > 1 else 1
         pieces = -(-wanted // max(typical(batches * heads), 1))
         batch, number, piece = unflatten(tile, (batches, heads, pieces))
-        head = _Head(k, self.problem, batch, number)
+        head = Head(k, self.problem, batch, number)
         blocks = ceil_divide(head.queries, head.block)
         keys = head.transposed_keys(self.problem.key)
         values = head.copy_rows(self.problem.value, "key", 0, head.keys, head.keys)
@@ -191,7 +79,7 @@ class Attention(KernelWork):
                     )
         return batches * heads * pieces
 
-    def _exponentiate(self, head: _Head, scores: Block, row: Index, query: Index, visible: Index) -> Expr:
+    def _exponentiate(self, head: Head, scores: Block, row: Index, query: Index, visible: Index) -> Expr:
         """Turn a row of products into unnormalized weights, and return the factor that normalizes them."""
         k, lanes, start = head.k, head.lanes, row * scores.stride
         peaks = {width: k.variable(constant(-math.inf, head.dtype), width) for width in vector_widths(visible, lanes)}
@@ -234,7 +122,7 @@ class AttentionGradient(KernelWork):
 
     def emit(self, k: Kernel, tile: Index, target: Target) -> Index:
         inputs, grid = self.problem, extents(self.problem.axes[:2])
-        head = _Head(k, inputs, *unflatten(tile, grid))
+        head = Head(k, inputs, *unflatten(tile, grid))
         block, features = head.block, head.features
         keys, values = head.transposed_keys(inputs.key), head.transposed_keys(inputs.value)
         key_rows = head.copy_rows(inputs.key, "key", 0, head.keys, head.keys)
@@ -273,7 +161,7 @@ class AttentionGradient(KernelWork):
         return product(grid)
 
 
-def _write_rows(head: _Head, place: Load, rows: Block, axis: str, first: Index, count: Index) -> None:
+def _write_rows(head: Head, place: Load, rows: Block, axis: str, first: Index, count: Index) -> None:
     with head.k.loop(count) as row:
         for feature, _ in head.k.vector_loop(head.features, head.lanes):
             head.put(place, rows.buffer[row * rows.stride + feature], **{axis: first + row}, feature=feature)

@@ -7,13 +7,15 @@ import torch
 from ipu_dynamo.lowering.llvm.target import Target
 from ipu_dynamo.lowering.loops.builder import Kernel
 from ipu_dynamo.lowering.loops.expressions import Buffer, Expr, Load, index_of, minimum, value_of, where
-from ipu_dynamo.lowering.loops.indices import Axis, Index, extents, product, unflatten
+from ipu_dynamo.lowering.loops.indices import Axis, Index, extents, product, typical, unflatten
 from ipu_dynamo.lowering.loops.nodes import substitute
 from ipu_dynamo.lowering.work import KernelWork
 
 # Up to this many results, keeping the best so far in order beats sorting the whole row.
 _MOST_INSERTED = 64
 _CYCLES_PER_KEY = 40
+_FEWEST_BY_DIGITS = 128  # keys that are worth a count for every value of a byte
+_DIGITS = 256
 
 
 class Sort(KernelWork):
@@ -37,12 +39,14 @@ class Sort(KernelWork):
     def emit(self, k: Kernel, tile: Index, target: Target) -> Index:
         row = dict(zip(self.rows, map(k.pinned, unflatten(tile, extents(self.rows)))))
         length, wanted = self.along.extent, self.rank.extent
-        # Two halves, between which the passes of a merge sort go back and forth, and a spare to read past the end.
+        # Two halves, between which the passes of a sort go back and forth, and a spare to read past the end.
         keys, places = k.scratch(2 * length + 1, self.key.dtype), k.scratch(2 * length + 1, torch.int64)
         for position, _ in k.vector_loop(length, target.lanes()):
             k.store(keys, position, substitute(self.key, row | {self.along: position}))
         if isinstance(wanted, int) and wanted <= _MOST_INSERTED:
             first = _insertion_sort(k, keys, places, length, wanted)
+        elif typical(length) >= _FEWEST_BY_DIGITS:
+            first = _radix_sort(k, keys, places, length)
         else:
             first = _merge_sort(k, keys, places, length)
         with k.loop(wanted) as rank:
@@ -65,6 +69,39 @@ def _insertion_sort(k: Kernel, keys: Buffer, places: Buffer, length: Index, want
         k.store(keys, index_of(gap), key)
         k.store(places, index_of(gap), position)
     return 0
+
+
+def _radix_sort(k: Kernel, keys: Buffer, places: Buffer, length: Index) -> Index:
+    """A byte at a time from the lowest, leaving out those in which all the keys agree."""
+    with k.loop(length) as position:
+        k.store(places, position, position)
+    starts, half = k.scratch(_DIGITS, torch.int64), k.variable(value_of(0))
+    with k.loop(keys.dtype.itemsize) as byte:
+        source, shift = k.size(half), k.let(value_of(8 * byte).to(keys.dtype))
+
+        def digit(position: Index) -> Index:
+            unsigned = keys[source + position] ^ torch.iinfo(keys.dtype).min
+            return k.size(((unsigned >> shift) & (_DIGITS - 1)).to(torch.int64))
+
+        for value, _ in k.vector_loop(_DIGITS, 8):
+            k.store(starts, value, 0)
+        with k.loop(length) as position:
+            value = digit(position)
+            k.store(starts, value, starts[value] + 1)
+        with k.when(starts[digit(0)] < value_of(length)):
+            end = k.variable(value_of(length) - half)
+            with k.loop(_DIGITS) as value:
+                count = k.let(starts[value])
+                k.store(starts, value, end)
+                k.assign(end, end + count)
+            with k.loop(length) as position:
+                value = digit(position)
+                place = k.size(starts[value])
+                k.store(starts, value, place + 1)
+                k.store(keys, place, keys[source + position])
+                k.store(places, place, places[source + position])
+            k.assign(half, value_of(length) - half)
+    return k.size(half)
 
 
 def _merge_sort(k: Kernel, keys: Buffer, places: Buffer, length: Index) -> Index:

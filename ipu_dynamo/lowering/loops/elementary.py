@@ -1,15 +1,16 @@
 """Vector float32 versions of the common math functions, within a few ulp, keeping NaN and infinity.
 
 The polynomials are weighted minimax fits on the stated ranges, lowest power first. float64, and functions that are
-not here, call C's math library lane by lane.
+not here or in `widened`, call C's math library lane by lane.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
-from ipu_dynamo.lowering.loops.expressions import Apply, Expr, apply, fma, function, maximum, minimum, where
+from ipu_dynamo.lowering.loops import widened
+from ipu_dynamo.lowering.loops.expressions import Apply, Expr, apply, fma, function, maximum, minimum, polynomial, where
 
 # (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2
 _EXP = (0.499999981, 0.166665432, 0.0416672018, 0.00836658048, 0.00138825076)
@@ -36,13 +37,6 @@ _HALF_PI_LOW = 6.123233995736766e-17  # what float64's pi / 2 leaves out
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which lands in the low bits
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    result = fma(x, coefficients[-1], coefficients[-2])
-    for coefficient in reversed(coefficients[:-2]):
-        result = fma(result, x, coefficient)
-    return result
-
-
 def _power_of_two(exponent: Expr) -> Expr:
     return ((exponent + 127) << 23).bits_as(torch.float32)
 
@@ -52,7 +46,7 @@ def _split_exponent(x: Expr) -> tuple[Expr, Expr]:
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    return shifted.bits_as(torch.int32), fma(_polynomial(r, _EXP), r * r, r)
+    return shifted.bits_as(torch.int32), fma(polynomial(r, _EXP), r * r, r)
 
 
 def _exp(x: Expr) -> Expr:
@@ -71,7 +65,7 @@ def _exp_of_nonpositive(x: Expr) -> Expr:
 
 def _exp2_of_moderate(x: Expr) -> Expr:
     shifted = x + _ROUNDER
-    return _polynomial(x - (shifted - _ROUNDER), _EXP2) * _power_of_two(shifted.bits_as(torch.int32))
+    return polynomial(x - (shifted - _ROUNDER), _EXP2) * _power_of_two(shifted.bits_as(torch.int32))
 
 
 def _expm1_of_moderate(x: Expr) -> Expr:
@@ -95,7 +89,7 @@ def _log(x: Expr) -> Expr:
     exponent = (bits - 0x3F3504F3) >> 23  # the bits of sqrt(1/2)
     f = (bits - (exponent << 23)).bits_as(torch.float32) - 1.0
     n = exponent.to(torch.float32) - where(subnormal, 23.0, 0.0)
-    small_terms = fma(fma(_polynomial(f, _LOG), f, -0.5), f * f, n * _LN2_LOW)
+    small_terms = fma(fma(polynomial(f, _LOG), f, -0.5), f * f, n * _LN2_LOW)
     finite = fma(n, _LN2_HIGH, small_terms + f)
     return where(x > 0.0, where(x < math.inf, finite, x), where(x.eq(0.0), -math.inf, math.nan))
 
@@ -107,13 +101,13 @@ def _log1p(x: Expr) -> Expr:
 
 
 def _erf(x: Expr) -> Expr:
-    far = 1.0 - _exp2_of_moderate(_polynomial(minimum(abs(x), 4.0), _ERFC))
-    return where(abs(x) > 1.0, apply("copysign", far, x), fma(_polynomial(x * x, _ERF), x, x))
+    far = 1.0 - _exp2_of_moderate(polynomial(minimum(abs(x), 4.0), _ERFC))
+    return where(abs(x) > 1.0, apply("copysign", far, x), fma(polynomial(x * x, _ERF), x, x))
 
 
 def _normal_cdf(x: Expr) -> Expr:
     """Accurate to 1e-7 in absolute terms, as `(1 + erf(x / sqrt(2))) / 2` is, at half the cost."""
-    tail = where(abs(x) > 6.0, 0.0, _exp2_of_moderate(_polynomial(abs(x), _NORMAL_TAIL)))
+    tail = where(abs(x) > 6.0, 0.0, _exp2_of_moderate(polynomial(abs(x), _NORMAL_TAIL)))
     return where(x > 0.0, 1.0 - tail, tail)
 
 
@@ -122,7 +116,7 @@ def _sine(x: Expr, quarter_turns: int) -> Expr:
     n = apply("rint", wide * (2 / math.pi))
     r = fma(n, -_HALF_PI_LOW, fma(n, -math.pi / 2, wide)).to(torch.float32)
     quadrant = n.to(torch.int32) + quarter_turns
-    value = where((quadrant & 1).eq(0), fma(_polynomial(r * r, _SIN) * (r * r), r, r), _polynomial(r * r, _COS))
+    value = where((quadrant & 1).eq(0), fma(polynomial(r * r, _SIN) * (r * r), r, r), polynomial(r * r, _COS))
     signed = where((quadrant & 2).eq(0), value, -value)
     exact = function("cos" if quarter_turns else "sin", wide).to(torch.float32)
     return Apply(
@@ -141,6 +135,7 @@ FLOAT32: dict[str, Callable[..., Expr]] = {
     "normal_cdf": _normal_cdf,
     "sin": lambda x: _sine(x, 0),
     "tanh": _tanh,
+    **widened.FLOAT32,
 }
 FLOAT64: dict[str, Callable[..., Expr]] = {
     "exp_of_nonpositive": lambda x: function("exp", x),

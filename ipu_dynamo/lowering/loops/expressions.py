@@ -10,7 +10,7 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
 from typing import Any
 
@@ -244,6 +244,14 @@ def minimum(a: Operand, b: Operand) -> Expr:
 def fma(a: Operand, b: Operand, c: Operand) -> Expr:
     """`a * b + c`, rounded once."""
     return apply("fma", a, b, c) if _common_type((a, b, c)).is_floating_point else apply("mul", a, b) + c
+
+
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The coefficients go from the lowest power."""
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
 
 
 def sqrt(x: Expr) -> Expr:

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 
 from ipu_dynamo.lowering.context import Unsupported, current
-from ipu_dynamo.lowering.kernels.attention import Attention, AttentionGradient, AttentionInputs, product_of
+from ipu_dynamo.lowering.kernels.attention import Attention, AttentionGradient
+from ipu_dynamo.lowering.kernels.attention_head import AttentionInputs, product_of
 from ipu_dynamo.lowering.kernels.statements import forward, reads_along
 from ipu_dynamo.lowering.kernels.tiling import choose_tile
 from ipu_dynamo.lowering.lazy import Lazy, require_shape, stored
 from ipu_dynamo.lowering.loops.expressions import Expr, as_expr, compute_type, function, loads_in, sqrt, where
 from ipu_dynamo.lowering.loops.indices import Axis, Index, axes_for, extents, positions, product, typical
+from ipu_dynamo.lowering.masks import with_reach
 from ipu_dynamo.lowering.reduce import reduce, total
 from ipu_dynamo.lowering.registry import READS_MEMORY, lowers
 from ipu_dynamo.lowering.rules.matmul import batched_matmul
@@ -134,7 +136,7 @@ def _logsumexp_terms(problem: AttentionInputs) -> int:
 
 
 def _attend(query: Lazy, problem: AttentionInputs) -> tuple[Lazy, Lazy]:
-    lowering = current()
+    lowering, problem = current(), with_reach(problem)
     b, h, q, _, f = positions(problem.axes)
     out = lowering.allocate(query.shape, query.dtype, _HEADS_INSIDE)
     terms = _logsumexp_terms(problem)
@@ -201,7 +203,7 @@ def _gradients(
     count = _logsumexp_terms(problem)
     require_shape(logsumexp, query.shape[:3] if count == 1 else (*query.shape[:3], count))
     logsumexp = logsumexp.keep().reshape((*query.shape[:3], count))
-    lowering = current()
+    lowering, problem = current(), with_reach(problem)
     b, h, q, k, f = positions(problem.axes)
     row_terms = total(upstream.keep() * out, [3]).keep()
     shape = (*query.shape[:2], *key.shape[2:])

@@ -1,0 +1,160 @@
+"""What both directions of attention need for one head: its matrices in scratch memory, their products, its mask."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ipu_dynamo.lowering.kernels.packing import pack_panel
+from ipu_dynamo.lowering.kernels.register_tile import Block, Left, TileShape, multiply
+from ipu_dynamo.lowering.loops.builder import Kernel, vector_widths
+from ipu_dynamo.lowering.loops.expressions import (
+    Expr,
+    Load,
+    Local,
+    Operand,
+    all_of,
+    constant,
+    fold_lanes,
+    maximum,
+    value_of,
+    where,
+)
+from ipu_dynamo.lowering.loops.indices import (
+    Axis,
+    Index,
+    ceil_divide,
+    extents,
+    round_up,
+)
+from ipu_dynamo.lowering.loops.nodes import Node, substitute
+
+_QUERY_TILES = 8  # register tiles in a block of queries
+_HUGE = 1e15  # two such values could overflow a product
+
+
+class AttentionInputs(Node):
+    """Each tensor is its element at the axes. Values have as many features as queries and keys."""
+
+    axes: tuple[Axis, Axis, Axis, Axis, Axis]  # batch, head, query position, key position, feature
+    query: Expr
+    key: Expr
+    value: Expr
+    score: Expr  # in terms of `product_of(dtype)`
+    scale: Expr  # its slope, for the gradient
+    is_causal: bool
+    shape: TileShape
+    dropout: Expr | None = None  # each weight's factor: zero, or what makes up for the zeros
+    is_safe: bool = True  # a row with every key masked gives zeros, not NaN
+    reach: Expr | None = None  # for each query, how many keys it takes to pass the last that is not masked
+
+
+def product_of(dtype: torch.dtype) -> Local:
+    """Stands for the product of a query and a key."""
+    return Local(dtype, "product")
+
+
+class Head:
+    def __init__(self, k: Kernel, inputs: AttentionInputs, batch: Index, head: Index) -> None:
+        self.k, self.inputs, self.shape = k, inputs, inputs.shape
+        self.point = k.pinned(batch), k.pinned(head)
+        _, _, self.queries, self.keys, self.features = extents(inputs.axes)
+        self.dtype, self.lanes = inputs.scale.dtype, inputs.shape.lanes
+        self.block = _QUERY_TILES * inputs.shape.rows
+        self._row_offsets = k.scratch(self.block + self.keys, torch.int64)
+        self._run_offsets = k.scratch(1, torch.int64)
+        k.store(self._run_offsets, 0, 0)
+        if inputs.reach is not None:
+            self._unchecked = k.variable(value_of(self.keys))
+
+    def at(self, element: Expr, query: Index = 0, key: Index = 0, feature: Index = 0) -> Expr:
+        return substitute(element, dict(zip(self.inputs.axes, (*self.point, query, key, feature))))
+
+    def put(self, place: Load, value: Expr, **position: Index) -> None:
+        located = self.at(place, **position)
+        assert isinstance(located, Load)
+        self.k.store(located.buffer, located.index, value)
+
+    def matrix(self, rows: Index, columns: Index) -> Block:
+        # The spare vector takes the padding of a row, and keeps rows out of each other's cache sets.
+        stride = round_up(columns, self.shape.columns) + self.lanes
+        return Block(self.k.scratch(rows * stride, self.dtype), 0, stride)
+
+    def copy_rows(self, element: Expr, axis: str, first: Index, count: Index, most: Index) -> Block:
+        k, rows = self.k, self.matrix(most, self.features)
+        with k.loop(count) as row:
+            for feature, _ in k.vector_loop(self.features, self.lanes):
+                k.store(
+                    rows.buffer, row * rows.stride + feature, self.at(element, **{axis: first + row}, feature=feature)
+                )
+        return rows
+
+    def transposed_keys(self, element: Expr) -> Block:
+        """Panels of `[feature][key]`."""
+        k, width = self.k, self.shape.columns
+        panels = k.scratch(round_up(self.keys, width) * self.features, self.dtype)
+        with k.loop(ceil_divide(self.keys, width)) as panel:
+            pack_panel(
+                k,
+                self.shape,
+                lambda _, feature, key: self.at(element, key=key, feature=feature).widened(),
+                (1, self.features),
+                (panel * width, self.keys),
+                Block(panels, panel * width * self.features, width),
+            )
+        return Block(panels, 0, width)
+
+    def multiply(
+        self,
+        a: Block,
+        b: Block,
+        out: Block,
+        sizes: tuple[Index, Index, Index],
+        transpose: bool = False,
+        add: Operand = 0,
+    ) -> None:
+        """`out (+)= a @ b` for `sizes` = (rows, columns, depth), with `a` transposed on request."""
+        k, width, (rows, columns, depth) = self.k, self.shape.columns, sizes
+        row_stride, step_stride = (1, a.stride) if transpose else (a.stride, 1)
+        with k.loop(rows) as row:
+            k.store(self._row_offsets, row, row * row_stride)
+        left = Left(a.buffer, self._row_offsets, self._run_offsets, rows, 1, depth, step_stride)
+        with k.loop(ceil_divide(columns, width)) as panel:
+            start = panel * width * (depth if b.stride == width else 1)
+            multiply(
+                k, self.shape, left, Block(b.buffer, start, b.stride), Block(out.buffer, panel * width, out.stride), add
+            )
+
+    def visible_keys(self, first: Index, count: Index) -> Index:
+        """The keys up to the last that matters to any of a block of queries."""
+        k, unit = self.k, math.gcd(self.lanes, self.keys) if isinstance(self.keys, int) else 1
+        if self.inputs.reach is None:
+            return k.shorter(self.keys, first + count) if self.inputs.is_causal else self.keys
+        reach = k.variable(value_of(1))
+        with k.loop(count) as row:
+            k.assign(reach, maximum(reach, self.at(self.inputs.reach, first + row).to(torch.int64)))
+        needed = k.shorter(round_up(k.size(reach), self.lanes), self.keys)
+        return k.size(where(self._are_ordinary_from(needed), value_of(needed), value_of(self.keys))) // unit * unit
+
+    def _are_ordinary_from(self, first: Index) -> Expr:
+        """A NaN or an overflow shows through a mask, so such a key or value cannot be left out."""
+        k, stop = self.k, self.k.size(self._unchecked)
+        widths = vector_widths(self.features, self.lanes)
+        sizes = {width: k.variable(constant(0, self.dtype), width) for width in widths}
+        with k.loop(stop, first) as key:
+            for feature, width in k.vector_loop(self.features, self.lanes):
+                for element in (self.inputs.key, self.inputs.value):
+                    k.assign(sizes[width], sizes[width] + abs(self.at(element, key=key, feature=feature).widened()))
+        are_ordinary = k.let(all_of(fold_lanes("add", size, width) < _HUGE for width, size in sizes.items()))
+        k.assign(self._unchecked, where(are_ordinary, k.shorter(first, stop), stop))
+        return are_ordinary
+
+    def score(self, product: Expr, query: Index, key: Index) -> Expr:
+        score = substitute(self.at(self.inputs.score, query, key), {product_of(self.dtype): product})
+        if self.inputs.is_causal:
+            score = where(value_of(key).to(torch.int32) <= value_of(query).to(torch.int32), score, -math.inf)
+        return score
+
+    def dropped(self, weight: Expr, query: Index, key: Index) -> Expr:
+        return weight if self.inputs.dropout is None else weight * self.at(self.inputs.dropout, query, key)
