@@ -21,10 +21,11 @@ from ipu_dynamo.lowering.sizes import FUNCTIONS, SYMBOLIC_TYPES
 from ipu_dynamo.passes.checkpoints import save_compared_values, save_random_draws
 from ipu_dynamo.passes.mixed_norms import widen_mixed_norms
 from ipu_dynamo.passes.rematerialize import rematerialize
-from ipu_dynamo.passes.signature import drop_effect_tokens
+from ipu_dynamo.passes.signature import drop_effect_tokens, separate_gradients
 from ipu_dynamo.replacements import replace_calls
 from ipu_dynamo.torch_internals import (
     aot_autograd,
+    backward_outside_autocast,
     default_partition,
     forward_metadata,
     guard_forward_mode,
@@ -93,6 +94,7 @@ def _through_aot_autograd(module: fx.GraphModule, example_inputs: Sequence[Any],
         return compile_function(graph, Choices(first_saved=first_saved, saved_strides=saved_strides))
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        separate_gradients(graph.graph)
         return refusing_second_order(compile_function(graph, Choices(saved_strides=saved_strides), is_guarded=False))
 
     compile_with_aot = aot_autograd(
@@ -104,7 +106,8 @@ def _through_aot_autograd(module: fx.GraphModule, example_inputs: Sequence[Any],
         keep_inference_input_mutations=True,
     )
     try:
-        wrapped = compile_with_aot(module, example_inputs)
+        with backward_outside_autocast():
+            wrapped = compile_with_aot(module, example_inputs)
     except Exception as error:
         if not is_tracings_own(error):
             raise

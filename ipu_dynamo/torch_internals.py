@@ -41,6 +41,7 @@ __all__ = [
     "TorchDispatchMode",
     "aot_autograd",
     "assert_size_stride",
+    "backward_outside_autocast",
     "core_aten_decompositions",
     "decomposition_table",
     "default_partition",
@@ -51,6 +52,7 @@ __all__ = [
     "is_composite",
     "is_for_dynamo",
     "is_in_forward_mode",
+    "is_ragged_size",
     "is_surely",
     "is_traced_whole",
     "is_transformed",
@@ -268,3 +270,19 @@ def node_being_recorded() -> Any:
     AOT autograd then runs the graph as the forward of another autograd function, where tangents are switched off.
     """
     return None if torch._C._is_fwd_grad_enabled() else torch._C._current_autograd_node()  # type: ignore[attr-defined]
+
+
+def backward_outside_autocast() -> AbstractContextManager[Any]:
+    """Trace backward passes as PyTorch says to run them, unless the user has described an autocast for them.
+
+    By default they inherit the forward pass's, which narrows the gradients of a region that had switched it off.
+    """
+    from torch._functorch import config
+
+    chosen = config.backward_pass_autocast
+    return config.patch(backward_pass_autocast="off" if chosen == "same_as_forward" else chosen)
+
+
+def is_ragged_size(value: Any) -> bool:
+    """Whether it stands for the lengths of a jagged tensor's rows, and is no number."""
+    return isinstance(value, torch.SymInt) and value.node.is_nested_int()

@@ -20,7 +20,7 @@ from ipu_dynamo.nodes import storage_owner
 from ipu_dynamo.passes.provenance import user_source
 from ipu_dynamo.passes.signature import leaves_its_owner
 from ipu_dynamo.passes.simplify import subgraphs
-from ipu_dynamo.torch_internals import OpOverload, pytree, schema
+from ipu_dynamo.torch_internals import OpOverload, is_ragged_size, pytree, schema
 
 aten = torch.ops.aten
 
@@ -33,13 +33,17 @@ def _values(node: fx.Node) -> list[Any]:
 
 def _is_foreign(value: Any) -> bool:
     if not isinstance(value, torch.Tensor):
-        return False
+        return is_ragged_size(value)
     return value.layout != torch.strided or not value.is_cpu or value.is_quantized or value.is_conj() or value.is_neg()
 
 
 def _is_data_dependent(value: Any) -> bool:
     is_symbolic = isinstance(value, (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool))
     return is_symbolic and bool(free_unbacked_symbols(value))
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, (torch.SymInt, torch.SymFloat)) and not is_ragged_size(value)
 
 
 def _needs_host(node: fx.Node) -> bool:
@@ -65,7 +69,7 @@ def _needs_host(node: fx.Node) -> bool:
 
 
 def needs_host_between(module: fx.GraphModule) -> bool:
-    return any(map(_needs_host, module.graph.nodes))
+    return any(_needs_host(node) or is_ragged_size(node.meta.get("val")) for node in module.graph.nodes)
 
 
 def run_in_segments(module: fx.GraphModule, compile_segment: Callable[[fx.GraphModule], Boxed]) -> Boxed:
@@ -117,9 +121,7 @@ def _device_stage(
     inside = set(nodes)
     operands = dict.fromkeys(operand for node in nodes for operand in node.all_input_nodes if operand not in inside)
     # A size may be used here although the only node that gives it is not.
-    sizes = [
-        n for n in module.graph.nodes if n < nodes[0] and isinstance(n.meta.get("val"), (torch.SymInt, torch.SymFloat))
-    ]
+    sizes = [n for n in module.graph.nodes if n < nodes[0] and _is_size(n.meta.get("val"))]
     shaped = [
         n for n in module.graph.find_nodes(op="placeholder") if _values(n) != [None] and not _is_foreign(n.meta["val"])
     ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from torch import fx
 from ipu_dynamo.errors import CompileError
 from ipu_dynamo.nodes import storage_owner
 from ipu_dynamo.passes.provenance import user_source
-from ipu_dynamo.torch_internals import schema
+from ipu_dynamo.torch_internals import is_surely, schema
 
 aten = torch.ops.aten
 
@@ -89,6 +89,38 @@ def _is_dense(meta: torch.Tensor) -> bool:
 
 def _hint(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 2
+
+
+def separate_gradients(graph: fx.Graph) -> None:
+    """Copy each result of a backward graph that overlaps an earlier one.
+
+    Autograd adopts a dense gradient as a leaf's `grad` unless it sees another reference to that very tensor. Two leaves
+    could then share memory, and accumulating into one, or clipping it, would change the other.
+    """
+    output = graph.output_node()
+    gradients: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    kept: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    for position, node in enumerate(gradients):
+        if not _is_tensor(node) or node.meta["val"].layout != torch.strided or not _is_dense(node.meta["val"]):
+            continue
+        owner = storage_owner(node)
+        if any(_overlap(node, other) and not node is other is owner for other in kept[owner]):
+            with graph.inserting_before(output):
+                gradients[position] = graph.call_function(aten.clone.default, (node,))
+            gradients[position].meta = node.meta | {"val": torch.empty_like(node.meta["val"])}
+        else:
+            kept[owner].append(node)
+    output.args = (gradients,)
+
+
+def _overlap(first: fx.Node, second: fx.Node) -> bool:
+    """Whether two dense views of one owner may share an element."""
+    (start, end), (other_start, other_end) = _span(first.meta["val"]), _span(second.meta["val"])
+    return not (is_surely(end <= other_start) or is_surely(other_end <= start))
+
+
+def _span(dense: torch.Tensor) -> tuple[Any, Any]:
+    return dense.storage_offset() * dense.itemsize, (dense.storage_offset() + dense.numel()) * dense.itemsize
 
 
 def drop_effect_tokens(graph: fx.Graph) -> None:

@@ -184,3 +184,37 @@ def test_an_op_with_several_results_on_rows_that_a_mask_picks():
 
     x, picked = torch.randn(3, 8), torch.tensor([True, False, True])
     assert_same(torch.compile(function, backend="ipu", fullgraph=True)(x, picked), function(x, picked))
+
+
+def test_gradients_stay_in_float32_where_autocast_is_switched_off():
+    def function(x, w):
+        with torch.autocast("cpu", enabled=False):
+            return (x @ w).square().sum()
+
+    x, w = torch.randn(4, 9), torch.randn(9, 5, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = torch.compile(function, backend="ipu")(x, w), function(x, w)
+    assert_same(*(torch.autograd.grad(loss, w) for loss in losses))
+
+
+@pytest.mark.parametrize(("finish", "dynamic"), [(torch.sin, False), (torch.sin, True), (torch.clone, False)])
+def test_weights_with_one_gradient_accumulate_it_apart(finish, dynamic):
+    def embed(token, positions, flat, other_flat):
+        return finish(torch.cat([token, token.new_ones(3, 5)]) + positions + (flat + other_flat).view(4, 5))
+
+    compiled = torch.compile(embed, backend="ipu", dynamic=dynamic)
+    weights = [torch.randn(shape, requires_grad=True) for shape in ((1, 5), (4, 5), (20,), (20,))]
+    for _ in range(2):
+        compiled(*weights).cos().sum().backward()
+    assert_same(tuple(weight.grad for weight in weights), torch.autograd.grad(2 * embed(*weights).cos().sum(), weights))
+
+
+def test_a_jagged_batch():
+    model = nn.Sequential(nn.Linear(9, 5), nn.Tanh())
+    compiled = torch.compile(model, backend="ipu", fullgraph=True)
+    for lengths in ((3, 5), (7, 2)):
+        x = torch.nested.nested_tensor([torch.randn(length, 9) for length in lengths], layout=torch.jagged)
+        with ipu_dynamo.profile() as profile:
+            results = [run(x).values() for run in (compiled, model)]
+            assert_same(*((y, torch.autograd.grad(y.sum(), model[0].weight)) for y in results))
+        assert not profile.host_ops

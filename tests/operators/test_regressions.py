@@ -286,3 +286,11 @@ def test_an_op_without_a_gradient_is_fine_until_a_backward_pass():
     torch.testing.assert_close(result, torch.igamma(x, x + 1))
     with pytest.raises(NotImplementedError, match="derivative"):
         result.sum().backward()
+
+
+def test_results_have_eagers_layouts():
+    def program(x):
+        return F.interpolate(x, 4, mode="bilinear", antialias=True), x.masked_scatter(x > 0, x)
+
+    x = torch.randn(2, 3, 6, 6).to(memory_format=torch.channels_last)
+    torch.testing.assert_close(torch.compile(program, backend="ipu")(x), program(x), check_stride=True)

@@ -31,7 +31,7 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if source.numel() == 0 or source.dtype != x.dtype:
         return NotImplemented
     x, mask = torch.broadcast_tensors(x, mask)
-    return torch.where(mask, source.flatten()[_ranks(mask).flatten()].view(x.shape), x)
+    return torch.where(mask, source.flatten()[_ranks(mask).flatten()].view(x.shape), x).contiguous()
 
 
 @composite(aten.masked_scatter_backward.default)

@@ -42,4 +42,7 @@ def antialiased_resize(x: Tensor, size: Sequence[int], align_corners: bool, *sca
         weights = (1 - ((places - centres + 0.5) / reach).abs()).clamp(min=0) * (places < old)
         taps = result.movedim(dim, -1)[..., places.clamp(max=old - 1)]
         result = torch.where(weights > 0, taps * (weights / weights.sum(1, keepdim=True)), 0).sum(-1).movedim(-1, dim)
-    return result.to(x.dtype).contiguous()
+    is_channels_last = x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
+    return result.to(x.dtype).contiguous(
+        memory_format=torch.channels_last if is_channels_last else torch.contiguous_format
+    )
