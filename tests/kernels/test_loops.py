@@ -35,56 +35,6 @@ def test_a_row_is_normalized_in_one_kernel(function, check_kernel):
     assert kinds(check_kernel(function, torch.randn(30, 100))) == ["nest"]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "tanh",
-        "erf",
-        "sin",
-        "cos",
-        "sigmoid",
-        "exp2",
-        "log2",
-        "log10",
-        "asin",
-        "acos",
-        "atan",
-    ],
-)
-def test_elementary_functions_are_within_four_ulp(name, run_guarded):
-    every_magnitude = torch.randint(-(2**31), 2**31, (100_000,)).int().view(torch.float32)
-    special = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1.0, -1.0])
-    x = torch.cat([every_magnitude, torch.randn(100_000) * 3, torch.randn(20_000) * 40, special])
-    (ours,), _ = run_guarded(getattr(torch, name), x)
-    limits = torch.finfo(torch.float32)
-    exact = getattr(torch, name)(x.double())
-    exact = exact.where(exact.abs() <= limits.max, exact * torch.inf)
-    torch.testing.assert_close(ours.double(), exact, rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True)
-
-
-@pytest.mark.parametrize("function", [torch.pow, torch.atan2])
-def test_functions_of_two_values_round_once(function, run_guarded):
-    sizes = torch.tensor([0.0, 1e-44, 1e-30, 0.5, 1.0, 1.0000001, 2.0, 2.5, 3.0, 7.0, 10.0, 2**24 - 1, 1e30, torch.inf])
-    special = torch.cat([sizes, -sizes, torch.tensor([torch.nan])])
-    spread = torch.stack([torch.randn(50_000).mul(4).exp(), torch.randn(50_000) * 8])
-    x, y = torch.cat([torch.cartesian_prod(special, special).t(), spread], 1)
-    (ours,), _ = run_guarded(function, x, y)
-    exact = function(x.double(), y.double()).float()
-    torch.testing.assert_close(ours, exact, rtol=1.2e-7, atol=2e-45, equal_nan=True)
-    assert torch.equal(ours.signbit() & ~ours.isnan(), exact.signbit() & ~exact.isnan())
-    assert (ours != exact)[~exact.isnan()].sum() <= 50
-
-
-def test_powers_and_logarithms_that_float32_can_hold_are_exact(run_guarded):
-    counts = torch.arange(11.0)
-    (powers, logarithms), _ = run_guarded(lambda n: (10**n, (10**n).log10()), counts)
-    assert powers.tolist() == [10**n for n in range(11)] and torch.equal(logarithms, counts)
-
-
 @seeded(6)
 def test_long_rows_are_sorted_stably(dice, run_guarded):
     dtype, length = dice.choice([*FLOAT_TYPES[3:], torch.int64, torch.int8]), extent(dice, 900) + 128

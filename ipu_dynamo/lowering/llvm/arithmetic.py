@@ -113,7 +113,7 @@ _OTHERS: dict[str, Callable[..., Value]] = {
     "bitcast": lambda f, node, value: f.convert("bitcast", value, element_type(node.dtype)),
     "cast": _cast,
     "dot_pairs": _dot_pairs,
-    "function": _library_call,
+    "library": _library_call,
     "larger": _extreme,
     "max": _extreme,
     "min": _extreme,

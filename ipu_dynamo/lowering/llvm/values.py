@@ -18,8 +18,8 @@ from ipu_dynamo.lowering.llvm.function import (
     vector_type,
 )
 from ipu_dynamo.lowering.llvm.patterns import Pattern, pattern_of
-from ipu_dynamo.lowering.loops import elementary
 from ipu_dynamo.lowering.loops.builder import Kernel
+from ipu_dynamo.lowering.loops.elementary import expansion_of
 from ipu_dynamo.lowering.loops.expressions import Apply, Buffer, Checked, Constant, Expr, IndexValue, Load, Local
 from ipu_dynamo.lowering.loops.indices import (
     Atom,
@@ -82,7 +82,7 @@ class ValueEmitter:
             return self.f.convert("ptrtoint", pointer, "i64")
         if node.op == "rarely":
             return self._rarely(*node.operands)
-        expansion = _expansion(node)
+        expansion = expansion_of(node)
         if expansion is not None:
             return self.value(expansion)
         return emit_operation(self.f, node, [self.value(operand) for operand in node.operands])
@@ -214,7 +214,6 @@ class ValueEmitter:
         return result._replace(depth=f.depth)
 
     def _rarely(self, condition: Expr, slow: Expr, usual: Expr) -> Value:
-        """`where(condition, slow, usual)`, branching around `slow`."""
         f, chosen = self.f, self.value(condition)
         result = f.splat(self.value(usual), chosen.width)
         slot, needed = f.slot(result.type), f.any_lane(chosen)
@@ -230,15 +229,3 @@ class ValueEmitter:
 
 def _innerness(value: Value) -> tuple[int, int]:
     return value.width, value.depth
-
-
-def _expansion(node: Apply) -> Expr | None:
-    """The op in terms of simpler ones, if it has such a form."""
-    if node.op == "function":
-        rule = (elementary.FLOAT32 if node.dtype == torch.float32 else elementary.FLOAT64).get(node.detail)
-        return None if rule is None else rule(*node.operands)
-    if node.op == "cast" and node.dtype == torch.bfloat16:
-        return elementary.float_to_bfloat16(node.operands[0])
-    if node.op == "cast" and node.operands[0].dtype == torch.bfloat16:
-        return elementary.bfloat16_to_float(node.operands[0])
-    return None

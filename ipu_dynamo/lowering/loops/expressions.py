@@ -263,6 +263,16 @@ def function(name: str, *operands: Operand) -> Expr:
     return apply("function", *operands, detail=name)
 
 
+def library_call(name: str, *operands: Operand) -> Expr:
+    """`function`, from the library itself."""
+    return apply("library", *operands, detail=name)
+
+
+def rarely(condition: Expr, slow: Expr, usual: Expr) -> Expr:
+    """`where`, with a branch around `slow`."""
+    return Apply(usual.dtype, "rarely", (condition, slow, usual))
+
+
 def shuffle(a: Expr, b: Expr, width: int, lanes: Any) -> Expr:
     """The chosen lanes of two vectors of `width` lanes each, laid end to end."""
     return Apply(a.dtype, "shuffle", (a, b), (width, tuple(lanes)))

@@ -1,16 +1,21 @@
-"""Vector float32 versions of the common math functions, within a few ulp, keeping NaN and infinity.
-
-The polynomials are weighted minimax fits on the stated ranges, lowest power first. float64, and functions that are
-not here or in `widened`, call C's math library lane by lane.
-"""
+"""In float32. The polynomials are weighted minimax fits on the stated ranges, lowest power first."""
 
 import math
 from collections.abc import Callable
 
 import torch
 
-from ipu_dynamo.lowering.loops import widened
-from ipu_dynamo.lowering.loops.expressions import Apply, Expr, apply, fma, function, maximum, minimum, polynomial, where
+from ipu_dynamo.lowering.loops.expressions import (
+    Expr,
+    apply,
+    fma,
+    library_call,
+    maximum,
+    minimum,
+    polynomial,
+    rarely,
+    where,
+)
 
 # (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2
 _EXP = (0.499999981, 0.166665432, 0.0416672018, 0.00836658048, 0.00138825076)
@@ -118,13 +123,11 @@ def _sine(x: Expr, quarter_turns: int) -> Expr:
     quadrant = n.to(torch.int32) + quarter_turns
     value = where((quadrant & 1).eq(0), fma(polynomial(r * r, _SIN) * (r * r), r, r), polynomial(r * r, _COS))
     signed = where((quadrant & 2).eq(0), value, -value)
-    exact = function("cos" if quarter_turns else "sin", wide).to(torch.float32)
-    return Apply(
-        torch.float32, "rarely", (abs(x) > 1e9, exact, signed if quarter_turns else where(x.eq(0.0), x, signed))
-    )
+    exact = library_call("cos" if quarter_turns else "sin", wide).to(torch.float32)
+    return rarely(abs(x) > 1e9, exact, signed if quarter_turns else where(x.eq(0.0), x, signed))
 
 
-FLOAT32: dict[str, Callable[..., Expr]] = {
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "cos": lambda x: _sine(x, 1),
     "erf": _erf,
     "exp": _exp,
@@ -135,20 +138,4 @@ FLOAT32: dict[str, Callable[..., Expr]] = {
     "normal_cdf": _normal_cdf,
     "sin": lambda x: _sine(x, 0),
     "tanh": _tanh,
-    **widened.FLOAT32,
 }
-FLOAT64: dict[str, Callable[..., Expr]] = {
-    "exp_of_nonpositive": lambda x: function("exp", x),
-    "normal_cdf": lambda x: function("erfc", x * -math.sqrt(0.5)) * 0.5,
-}
-
-
-def bfloat16_to_float(x: Expr) -> Expr:
-    return (x.bits_as(torch.int16).to(torch.int32) << 16).bits_as(torch.float32)
-
-
-def float_to_bfloat16(x: Expr) -> Expr:
-    """Round to nearest even in integers. LLVM's own cast calls a library that may not be there."""
-    bits = x.bits_as(torch.int32)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return where(x.ne(x), 0x7FC0, rounded).to(torch.int16).bits_as(torch.bfloat16)

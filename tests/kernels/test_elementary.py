@@ -1,0 +1,53 @@
+"""The vector math functions. The reference for float64 is itself within an ulp."""
+
+import pytest
+import torch
+
+IN_BOTH_TYPES = ["exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "sigmoid"]
+IN_FLOAT32 = ["exp2", "log2", "log10", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, torch.float32) for name in IN_BOTH_TYPES + IN_FLOAT32] + [(name, torch.float64) for name in IN_BOTH_TYPES],
+)
+def test_elementary_functions_are_within_four_ulp(name, dtype, run_guarded):
+    every_magnitude = torch.randint(-(2**31), 2**31, (100_000,)).int().view(dtype)
+    spreads = [torch.randn(30_000, dtype=dtype) * scale for scale in (0.1, 1, 3, 40, 400, 1e8)]
+    right_angles = (torch.arange(-2000, 2000, dtype=torch.float64) * (torch.pi / 2)).to(dtype)
+    special = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1.0, -1.0])
+    x = torch.cat([every_magnitude, *spreads, right_angles, special])
+    (ours,), _ = run_guarded(getattr(torch, name), x)
+    limits = torch.finfo(dtype)
+    exact = getattr(torch, name)(x.double())
+    exact = exact.where(exact.abs() <= limits.max, exact * torch.inf)
+    torch.testing.assert_close(ours.double(), exact, rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True)
+
+
+@pytest.mark.parametrize("function", [torch.pow, torch.atan2, torch.hypot])
+def test_functions_of_two_values_round_once(function, run_guarded):
+    sizes = torch.tensor([0.0, 1e-44, 1e-30, 0.5, 1.0, 1.0000001, 2.0, 2.5, 3.0, 7.0, 10.0, 2**24 - 1, 1e30, torch.inf])
+    special = torch.cat([sizes, -sizes, torch.tensor([torch.nan])])
+    spread = torch.stack([torch.randn(50_000).mul(4).exp(), torch.randn(50_000) * 8])
+    x, y = torch.cat([torch.cartesian_prod(special, special).t(), spread], 1)
+    (ours,), _ = run_guarded(function, x, y)
+    exact = function(x.double(), y.double()).float()
+    torch.testing.assert_close(ours, exact, rtol=1.2e-7, atol=2e-45, equal_nan=True)
+    assert torch.equal(ours.signbit() & ~ours.isnan(), exact.signbit() & ~exact.isnan())
+    assert (ours != exact)[~exact.isnan()].sum() <= 50
+
+
+def test_powers_and_logarithms_that_float32_can_hold_are_exact(run_guarded):
+    counts = torch.arange(11.0)
+    (powers, logarithms), _ = run_guarded(lambda n: (10**n, (10**n).log10()), counts)
+    assert powers.tolist() == [10**n for n in range(11)] and torch.equal(logarithms, counts)
+
+
+def test_remainders_are_exact(run_guarded):
+    every_magnitude = torch.randint(-(2**31), 2**31, (2, 20_000)).int().view(torch.float32)
+    divisors = torch.randn(20_000)
+    multiples = torch.stack([divisors * torch.randint(-(2**12), 2**12, (20_000,)) ** 2, divisors])
+    special = torch.tensor([0.0, -0.0, 1.0, -3.0, torch.inf, -torch.inf, torch.nan])
+    x, y = torch.cat([every_magnitude, multiples, torch.cartesian_prod(special, special).t()], 1)
+    (ours,), _ = run_guarded(torch.fmod, x, y)
+    torch.testing.assert_close(ours, x.double().fmod(y.double()).float(), rtol=0, atol=0, equal_nan=True)
