@@ -96,7 +96,7 @@ def tile_size(x: Lazy, outs: Index, windows: Sequence[Window], groups: int, reus
 
 
 def _unit_gain(points: int, tiles: Index, ins: Index, outs: Index) -> float:
-    sizes = Sizes(points, typical(tiles), typical(outs), 1, typical(ins))
+    sizes = Sizes(points, max(typical(tiles), 1), typical(outs), 1, typical(ins))
     return unit_costs.gain(sizes, unpaired_pieces(torch.float32), current().target)
 
 
@@ -106,7 +106,7 @@ def _direct_gain(pixels: int, ins: int, outs: int, dtype: torch.dtype) -> float:
     if is_paired and not target.has_matrix_unit:
         return 2
     steps, pieces = (ins // 2, 1) if is_paired else (ins, unpaired_pieces(dtype))
-    return unit_costs.gain(Sizes(1, pixels, outs, 9, steps), pieces, target)
+    return unit_costs.gain(Sizes(1, max(pixels, 1), outs, 9, steps), pieces, target)
 
 
 def _tiles(x: Lazy, matrix: Matrix) -> Tiles:

@@ -1,6 +1,11 @@
+import dataclasses
+
 import pytest
 import torch
 
+from ipu_dynamo.lowering.kernels.matrix_unit import costs
+from ipu_dynamo.lowering.kernels.tiling import Sizes
+from ipu_dynamo.lowering.llvm.target import Target
 from tests.kernels.cases import FLOAT_TYPES, extent, kinds, seeded, tensor
 
 
@@ -73,3 +78,9 @@ def test_rounding_does_not_grow_with_the_depth(rows, run_guarded):
     (ours,), _ = run_guarded(torch.mm, a, b, frozen=(1,))
     exact = a.double() @ b.double()
     assert (ours - exact).norm() < 4e-7 * exact.norm()
+
+
+def test_the_matrix_unit_is_left_alone_where_many_threads_would_each_split_a_little():
+    sizes, few = Sizes(1, 128, 768, 1, 768), Target("x86_64", "sapphirerapids", "", 512, 32, 2 << 20, 2, True)
+    assert costs.gain(sizes, 3, few) > 1.2
+    assert costs.gain(sizes, 3, dataclasses.replace(few, threads=64)) == 1
