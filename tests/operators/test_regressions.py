@@ -294,3 +294,21 @@ def test_results_have_eagers_layouts():
 
     x = torch.randn(2, 3, 6, 6).to(memory_format=torch.channels_last)
     torch.testing.assert_close(torch.compile(program, backend="ipu")(x), program(x), check_stride=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_scattered_halves_are_summed_in_float32(dtype):
+    def program(x, rows):
+        spread = rows[:, None].expand_as(x)
+        return x[:2].index_add(0, rows, x), x[:2].scatter_add(0, spread, x), x[:2].scatter_reduce(0, spread, x, "mean")
+
+    assert_matches_eager(program, (torch.rand(3000, 8) + 0.5).to(dtype), torch.zeros(3000, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("channels", [1, 4])
+def test_a_convolution_with_a_group_for_each_sample_of_a_symbolic_batch(channels):
+    def program(x):
+        filters = x[:, None, :, :2, :2].expand(-1, 3, -1, -1, -1).flatten(0, 1)
+        return F.conv2d(x.flatten(0, 1)[None], filters, groups=len(x))
+
+    assert_matches_eager(program, torch.randn(5, channels, 7, 9), gradients=True, dynamic=True)

@@ -39,17 +39,17 @@ def _without_dead_taps(x: Lazy, windows: Sequence[Window]) -> tuple[list[Window]
     return [window for window, _ in cropped], [first for _, first in cropped]
 
 
-def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], groups: int) -> Lazy:
+def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], groups: Index) -> Lazy:
     """`[batch, in, *space]` with `[out, in / groups, *taps]`, as `[batch, out, *outputs]`."""
     windows, first_taps = _without_dead_taps(x, windows)
     for dim, (window, first) in enumerate(zip(windows, first_taps)):
         weight = weight.narrow(2 + dim, first, window.taps)
     (batch, _, *_), (outs, ins, *taps), count = x.shape, weight.shape, len(windows)
     if size := winograd.tile_size(
-        x, outs, windows, groups, current().is_reused(weight.keep_unless_cheap().sample().leaves)
+        x, outs, windows, typical(groups), current().is_reused(weight.keep_unless_cheap().sample().leaves)
     ):
         return _channels_second(winograd.correlate(x, weight, windows, size))
-    if narrow_groups.is_narrow(weight, groups, windows[-1].outputs):
+    if isinstance(groups, int) and narrow_groups.is_narrow(weight, groups, windows[-1].outputs):
         return narrow_groups.correlate(windows_of(with_halo(x, windows), windows), weight, groups)
     if groups == 1 and _has_few_outputs(weight, windows[-1]):
         return _tap_by_tap(x, weight, windows)
@@ -105,7 +105,7 @@ def _phase(window: Window, phase: int, inputs: Index) -> tuple[Window, list[int]
     return Window(ceil_divide(inputs - phase, window.stride), len(taps), 1, dilation, before, overhang), taps
 
 
-def spread(y: Lazy, weight: Lazy, windows: Sequence[Window], space: Shape, groups: int) -> Lazy:
+def spread(y: Lazy, weight: Lazy, windows: Sequence[Window], space: Shape, groups: Index) -> Lazy:
     """The transpose of `correlate`: its input's gradient. A stride splits it into phases that multiply no zeros."""
     outs, ins, *taps = weight.shape
     swapped = weight.reshape((groups, outs // groups, ins, *taps)).permute([0, 2, 1, *range(3, 3 + len(taps))])
@@ -151,17 +151,17 @@ def _swapped_weight_gradient(x: Lazy, gradient: Lazy, windows: Sequence[Window])
     return result
 
 
-def weight_gradient(x: Lazy, gradient: Lazy, windows: Sequence[Window], groups: int) -> Lazy:
+def weight_gradient(x: Lazy, gradient: Lazy, windows: Sequence[Window], groups: Index) -> Lazy:
     if groups == 1 and _is_better_swapped(x, gradient, windows):
         return _swapped_weight_gradient(x, gradient, windows)
     all_taps = [window.taps for window in windows]
     windows, first_taps = _without_dead_taps(x, windows)
     (batch, outs, *outputs), ins, count = gradient.shape, x.shape[1] // groups, len(windows)
-    if [w.taps for w in windows] == all_taps and (size := winograd.tile_size(x, outs, windows, groups, False)):
+    if [w.taps for w in windows] == all_taps and (size := winograd.tile_size(x, outs, windows, typical(groups), False)):
         return winograd.weight_gradient(x, gradient, windows, size).permute([3, 0, 1, 2])
     taps, patches = [w.taps for w in windows], windows_of(with_halo(x, windows), windows)
     gradient = with_halo(gradient, [Window(extent, 1) for extent in outputs])
-    if ins == 1 and groups > 1:
+    if ins == 1 and groups != 1:
         shape = (batch, outs, *outputs, *taps)
         products = Lazy(
             shape, patches.dtype, lambda i: gradient[i[: 2 + count]] * patches[(i[0], i[1] // (outs // groups), *i[2:])]
@@ -206,7 +206,7 @@ def convolution(
     dilation: Any,
     transposed: bool,
     _: Any,
-    groups: int,
+    groups: Index,
 ) -> Lazy:
     _require_floats(x, weight)
     space = expected().shape[2:]
@@ -226,7 +226,7 @@ def convolution_backward(
     dilation: Any,
     transposed: bool,
     __: Any,
-    groups: int,
+    groups: Index,
     wanted: Sequence[bool],
 ) -> list[Lazy | None]:
     _require_floats(gradient, x, weight)

@@ -11,6 +11,7 @@ from ipu_dynamo.lowering.context import Unsupported, current
 from ipu_dynamo.lowering.kernels.scatter import Scatter
 from ipu_dynamo.lowering.lazy import Element, Lazy, broadcast_shape, full, pointwise, replaced, require_shape, stored
 from ipu_dynamo.lowering.loops.expressions import (
+    HALF_TYPES,
     Checked,
     Expr,
     constant,
@@ -112,6 +113,8 @@ def scattered(x: Lazy, values: Lazy, place: Callable[[Shape], Sequence[Index]], 
     """`x` with each of `values` put at `place(index)`. Its indices are stored first, so a bad one changes nothing."""
     if 0 in values.shape:
         return x
+    if combine in ("add", "mul") and x.dtype in HALF_TYPES:  # a running sum in bfloat16 stops growing after 256 terms
+        return scattered(x.map(Expr.widened), values.to(x.dtype), place, combine)
     axes = axes_for(values.shape)
     where_to = place(positions(axes))
     # An axis that is by itself the index along some dimension keeps its iterations apart.
