@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ipu_dynamo.lowering.llvm.target import current_target
 from scripts.benchmarks import CACHE, compile_time, costs, endurance, machine, tables
 from scripts.benchmarks.runners import OURS, RUNNERS
 from scripts.benchmarks.speed import race
@@ -78,7 +79,8 @@ def main() -> int:
     arguments = parse_arguments()
     torch.set_num_threads(arguments.threads)
     host = machine.describe()
-    print(f"{host.cpu}, {host.threads} threads, {host.vector_bits}-bit vectors, torch {torch.__version__}.")
+    units = f"{host.vector_bits}-bit vectors{' and a matrix unit' * current_target().has_matrix_unit}"
+    print(f"{host.cpu}, {host.threads} threads, {units}, torch {torch.__version__}.")
     results: dict[str, Any] = {"version": 1, "torch": torch.__version__, "machine": host}
     for section in arguments.sections or (RACES if arguments.workloads else SECTIONS):
         figures, text = run_section(section, arguments)
