@@ -340,3 +340,18 @@ def test_a_jacobian_can_be_taken_inside_forward():
     model = Lambda(lambda self, x: torch.func.vmap(torch.func.jacrev(self.layer))(x), layer=nn.Softmax(0))
     x = torch.randn(2, 3)
     assert_close(poptorch.inferenceModel(model)(x), model(x))
+
+
+def test_a_loop_may_work_on_what_was_computed_from_frozen_weights_before_it():
+    def forward(self, x):
+        weight = self.layer.weight.tanh()
+        return poptorch.for_loop(2, lambda y: y @ weight + weight.sum(), [x])
+
+    model, x = Lambda(forward, layer=nn.Linear(16, 16)), torch.randn(4, 16)
+    assert_close(poptorch.inferenceModel(model)(x), model(x))
+
+
+def test_a_number_meets_a_mapped_scalar():
+    model, x = Lambda(lambda self, x: torch.vmap(lambda row: row[0] * 2 + 0.5)(x)), torch.randn(3, 4)
+    assert_close(torch.compile(model, backend="ipu")(x), model(x))
+    assert_close(poptorch.inferenceModel(model)(x), model(x))

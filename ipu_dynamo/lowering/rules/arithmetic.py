@@ -218,5 +218,6 @@ def masked_fill(x: Lazy, mask: Lazy, value: Any) -> Lazy:
 
 
 @lowers(aten._to_copy, prims.convert_element_type)
-def convert(x: Lazy, *_: Any, **__: Any) -> Lazy:
-    return x.to(expected().dtype)
+def convert(x: Lazy | float, *_: Any, **__: Any) -> Lazy:
+    """Under `vmap`, a Python number is cast too."""
+    return x.to(expected().dtype) if isinstance(x, Lazy) else full((), x, expected().dtype)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ipu_dynamo import debug
 from ipu_dynamo.lowering import domains
-from ipu_dynamo.lowering.context import FROZEN, Block, Lowering
+from ipu_dynamo.lowering.context import Block, Lowering
 from ipu_dynamo.lowering.kernels.attention import Attention
 from ipu_dynamo.lowering.kernels.nest import Nest
 from ipu_dynamo.lowering.kernels.statements import Fused, Statement
@@ -55,9 +55,9 @@ def _hoist(lowering: Lowering, tasks: Sequence[Task]) -> list[Task]:
             staying.append(task)
             continue
         moved |= outputs
-        if level == FROZEN:
+        if len(lowering.blocks) == 1:
             lowering.preparation.append(task)
-        else:
+        else:  # frozen work too moves a block at a time, so that it stays after what it reads
             lowering.blocks[-2].tasks.append(task)
             lowering.blocks[-2].owned |= outputs
     block.owned -= moved
