@@ -116,3 +116,15 @@ def test_few_output_channels(dice, check_kernel):
     check_kernel(both, x, w, upstream)
     if dice.random() < 0.5:
         check_kernel(lambda x, upstream: both(x, x.new_ones(w.shape), upstream), x, upstream, symbolic=True)
+
+
+@pytest.mark.parametrize(("padding", "output_padding"), [(6, 1), (7, 2)])
+def test_output_padding_in_the_weight_gradient_of_few_inputs(padding, output_padding, check_kernel):
+    settings = [1], [padding], [3], True, [output_padding], 1
+
+    def gradient(x, upstream):
+        x, upstream = x[:, :2], upstream[:, :24]
+        return aten.convolution_backward(upstream, x, x.new_ones(2, 24, 3), None, *settings, [False, True, False])[1]
+
+    x, upstream = torch.randn(5, 3, 30), torch.randn(5, 25, 36 - 2 * padding + output_padding)
+    check_kernel(gradient, x, upstream, symbolic=True)

@@ -138,13 +138,17 @@ def _is_better_swapped(x: Lazy, gradient: Lazy, windows: Sequence[Window]) -> bo
     return all(window.stride == 1 for window in windows) and 2 * outs <= min(ins, lanes)
 
 
+def _mirrored(window: Window, inputs: Index) -> Window:
+    """For a stride of one: each input's window over the outputs."""
+    reach = typical(window.taps - 1) * window.dilation
+    # A transposed convolution's output padding, which is less than the dilation, shortens the overhang.
+    least_overhang = window.after - (window.dilation - 1)
+    return replace(window, outputs=inputs, before=reach - window.before, after=max(reach - least_overhang, 0))
+
+
 def _swapped_weight_gradient(x: Lazy, gradient: Lazy, windows: Sequence[Window]) -> Lazy:
     """Slide the windows over the gradient, which reverses their taps."""
-    reaches = [typical(window.taps - 1) * window.dilation for window in windows]
-    mirrored = [
-        replace(window, outputs=extent, before=reach - window.before, after=max(reach - window.after, 0))
-        for window, extent, reach in zip(windows, x.shape[2:], reaches)
-    ]
+    mirrored = [_mirrored(window, extent) for window, extent in zip(windows, x.shape[2:])]
     result = weight_gradient(gradient, x, mirrored, 1).permute([1, 0, *range(2, x.ndim)])
     for dim, window in enumerate(windows, 2):
         result = result.narrow(dim, window.taps - 1, window.taps, -1)
