@@ -84,3 +84,18 @@ def test_the_matrix_unit_is_left_alone_where_many_threads_would_each_split_a_lit
     sizes, few = Sizes(1, 128, 768, 1, 768), Target("x86_64", "sapphirerapids", "", 512, 32, 2 << 20, 2, True)
     assert costs.gain(sizes, 3, few) > 1.2
     assert costs.gain(sizes, 3, dataclasses.replace(few, threads=64)) == 1
+
+
+@pytest.mark.parametrize("unit", ["0", "1"])
+def test_a_depth_of_whole_slabs_that_may_be_empty(unit, monkeypatch):
+    monkeypatch.setenv("IPU_DYNAMO_MATRIX_UNIT", unit)
+
+    def gram(x):
+        rows = x[1:-1].flatten(0, 1)
+        return rows.t() @ rows
+
+    compiled = torch.compile(gram, backend="ipu")
+    for count in (5, 3, 2):
+        x = torch.randint(-2, 3, (count, 6144, 256)).float()
+        torch._dynamo.decorators.mark_unbacked(x, 0)
+        assert torch.equal(compiled(x), gram(x))

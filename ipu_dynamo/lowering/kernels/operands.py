@@ -56,14 +56,16 @@ class Operands:
         runs, steps, size = axes.run.extent, axes.step.extent, tiling.depth_block
         self._largest_slab = (runs, steps) if size is None else (1, size) if runs == 1 else (size, steps)
         self.most_depth = product(self._largest_slab)
+        self._cut = steps if runs == 1 else runs  # the extent that slabs divide
+        self._may_be_empty = not is_nonnegative(self._cut - 1)
 
     @property
     def slabs(self) -> Index:
-        size, cut = self.tiling.depth_block, (self.axes.step if self.axes.run.extent == 1 else self.axes.run).extent
+        size = self.tiling.depth_block
         if size is None:
             return 1
         # Even an empty depth needs a slab, to store its zeros.
-        return ceil_divide(cut, size) if is_nonnegative(cut - 1) else cut // size + 1
+        return self._cut // size + 1 if self._may_be_empty else ceil_divide(self._cut, size)
 
     def _slab_start(self, slab: Index) -> tuple[Index, Index]:
         """Its first run and step."""
@@ -75,7 +77,9 @@ class Operands:
         runs, steps, size = self.axes.run.extent, self.axes.step.extent, self.tiling.depth_block
         if size is None:
             return runs, steps
-        length = self.k.block_length(slab * size, size, steps if runs == 1 else runs)
+        length = self.k.block_length(slab * size, size, self._cut)
+        if self._may_be_empty and length == size:  # every slab is whole but the last, which is empty
+            length = self.k.shorter(1, self._cut // size - slab) * size
         return (1, length) if runs == 1 else (length, steps)
 
     def each_slab(self) -> Iterator[tuple[Index, Left]]:
