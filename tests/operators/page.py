@@ -34,7 +34,9 @@ DIFFERENCES = """\
   does, and so send a gradient to another of them. PyTorch leaves that choice open.
 - Sums are taken in another order. A case counts as wrong if that leaves it over three times as far from float64 as
   eager is.
-- The gradient of `hardtanh` or `relu6` at a NaN is zero. Eager's is too, but for the last few elements of a tensor.
+- At a NaN, `hardtanh`, `relu6`, `hardshrink` and `softshrink` may have another gradient. Eager's own can depend on the
+  element's position.
+- For one unbatched sample with no reduction, `multilabel_margin_loss` has the shape `[1]`, and eager's has `[]`.
 - Eager accepts some unsupported dtypes if the tensor is empty, such as bool in `log_softmax`. Tracing does not.
 
 Tracing gets these graphs wrong or fails on them, so they run in eager, as a host call named `whole graph`:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import ipu_dynamo
+from ipu_dynamo.capture.miscaptures import HOST_CALL
 from tests.direct import compile_directly
 from tests.operators.cases import Together
 from tests.oracle import assert_compiles_faithfully, assert_same, observe
@@ -49,7 +50,8 @@ def _judge_together(case, samples):
     for compiler in (*compilers, _torch_compiler(case, "ipu")):
         with ipu_dynamo.profile() as profile:
             failure = _failure(case, samples, compiler)
-        if not failure:
+        # Without Dynamo, a size that depends on data cannot be traced, and the backend leaves the graph to eager.
+        if not failure and not (compiler in compilers and HOST_CALL in profile.host_ops):
             return [Verdict("right", list(map(str, profile.host_ops)))]
     if len(samples) > 1:
         alone = [verdict for sample in samples for verdict in _judge_together(case, [sample])]
