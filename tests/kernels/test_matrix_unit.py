@@ -71,6 +71,21 @@ def test_a_depth_that_grows_after_compiling_is_summed_in_slabs():
     torch.testing.assert_close(multiply(a, b).double(), a.double() @ b.double(), rtol=1e-6, atol=0)
 
 
+def test_runs_that_grow_after_compiling_are_summed_in_slabs(tiled_for_the_unit):
+    def gradient(x, upstream):
+        return torch.nn.grad.conv1d_weight(x, (32, 32, 3), upstream, padding=1)
+
+    compiled = torch.compile(gradient, backend="ipu")
+    for length, stance in ((10, "default"), (3, "fail_on_recompile"), (1500, "fail_on_recompile")):
+        x, upstream = torch.rand(2, 70, 32, length)
+        for operand in (x, upstream):
+            torch._dynamo.mark_dynamic(operand, 2)
+        with torch.compiler.set_stance(stance):
+            ours = compiled(x, upstream)
+        torch.testing.assert_close(ours.double(), gradient(x.double(), upstream.double()), rtol=5e-6, atol=0)
+    assert tiled_for_the_unit
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_digit_survives_the_splitting(dtype, run_guarded):
     x = (torch.randn(64, 64) * 10 ** torch.empty(64, 64).uniform_(-3, 3)).to(dtype)

@@ -22,6 +22,7 @@ from ipu_dynamo.lowering.loops.indices import (
     product,
     round_up,
     stride_along,
+    typical,
 )
 from ipu_dynamo.lowering.loops.nodes import Node, substitute
 
@@ -42,6 +43,14 @@ class Place:
     position: Index
 
 
+def _slab_length(axes: ProductAxes, tiling: Tiling) -> Index | None:
+    """In runs if there are several. Fewer of them where they turn out longer, or scratch and rounding would grow."""
+    steps = axes.step.extent
+    if tiling.depth_block is None or axes.run.extent == 1 or isinstance(steps, int):
+        return tiling.depth_block
+    return ceil_divide(tiling.depth_block * (typical(steps) + 1), steps + 1)  # the steps may be zero
+
+
 class Operands:
     """`corner` is the block's batch, first row and first column."""
 
@@ -53,33 +62,36 @@ class Operands:
         self.rows = k.block_length(self.first_row, tiling.row_block, axes.row.extent)
         self.columns = k.block_length(self.first_column, tiling.column_block, axes.column.extent)
         self.panels = ceil_divide(self.columns, tiling.shape.columns)
-        runs, steps, size = axes.run.extent, axes.step.extent, tiling.depth_block
-        self._largest_slab = (runs, steps) if size is None else (1, size) if runs == 1 else (size, steps)
-        self.most_depth = product(self._largest_slab)
+        runs, steps = axes.run.extent, axes.step.extent
         self._cut = steps if runs == 1 else runs  # the extent that slabs divide
         self._may_be_empty = not is_nonnegative(self._cut - 1)
+        self._size = size = _slab_length(axes, tiling)
+        self._largest_slab = (runs, steps) if size is None else (1, size) if runs == 1 else (size, steps)
+        self.most_depth = product(self._largest_slab)
 
     @property
     def slabs(self) -> Index:
-        size = self.tiling.depth_block
-        if size is None:
+        if self._size is None:
             return 1
         # Even an empty depth needs a slab, to store its zeros.
-        return self._cut // size + 1 if self._may_be_empty else ceil_divide(self._cut, size)
+        return self._cut // self._size + 1 if self._may_be_empty else ceil_divide(self._cut, self._size)
 
     def _slab_start(self, slab: Index) -> tuple[Index, Index]:
         """Its first run and step."""
-        start = slab * (self.tiling.depth_block or 0)
+        start = slab * (self._size or 0)
         return (0, start) if self.axes.run.extent == 1 else (start, 0)
 
     def slab_size(self, slab: Index) -> tuple[Index, Index]:
         """Its runs, and the steps of each."""
-        runs, steps, size = self.axes.run.extent, self.axes.step.extent, self.tiling.depth_block
+        runs, steps, size = self.axes.run.extent, self.axes.step.extent, self._size
         if size is None:
             return runs, steps
-        length = self.k.block_length(slab * size, size, self._cut)
-        if self._may_be_empty and length == size:  # every slab is whole but the last, which is empty
+        if not isinstance(size, int):
+            length = self.k.shorter(size, self._cut - slab * size)
+        elif self._may_be_empty and self._cut % size == 0:  # every slab is whole but the last, which is empty
             length = self.k.shorter(1, self._cut // size - slab) * size
+        else:
+            length = self.k.block_length(slab * size, size, self._cut)
         return (1, length) if runs == 1 else (length, steps)
 
     def each_slab(self) -> Iterator[tuple[Index, Left]]:
