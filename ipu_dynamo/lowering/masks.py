@@ -15,6 +15,7 @@ _FEWEST_SCORES = 64 * 64  # of a head, that are worth a pass over the mask
 
 
 def with_reach(problem: AttentionInputs) -> AttentionInputs:
+    """The reach is found once for all the heads and queries that share a row of the mask."""
     *rows, key = axes = problem.axes[:4]
     hidden = _is_hidden(problem.score, product_of(problem.scale.dtype))
     if problem.is_causal or key not in hidden.leaves or typical(rows[2].extent * key.extent) < _FEWEST_SCORES:

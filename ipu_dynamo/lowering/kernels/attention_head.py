@@ -31,7 +31,7 @@ from ipu_dynamo.lowering.loops.indices import (
 from ipu_dynamo.lowering.loops.nodes import Node, substitute
 
 _QUERY_TILES = 8  # register tiles in a block of queries
-_HUGE = 1e15  # two such values could overflow a product
+_HUGE = 1e15  # products of smaller values are far from overflowing
 
 
 class AttentionInputs(Node):

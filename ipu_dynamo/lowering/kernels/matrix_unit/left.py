@@ -24,6 +24,7 @@ def _each_square(k: Kernel, depth: Index, pieces: int, fill: Callable[[Index, In
 
 
 def _before(end: Index | None, position: Index, value: Expr) -> Expr:
+    """Zero from the end on, where nothing is read."""
     return value if end is None else guarded(value_of(position) < value_of(end), value, 0)
 
 
