@@ -27,11 +27,13 @@ from torch.nn.utils.stateless import _reparametrize_module as reparametrize_modu
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_capture
+from torch.utils._sympy.functions import FloorDiv
 
 __all__ = [
     "DATA_DEPENDENT",
     "FakeTensor",
     "FakeTensorMode",
+    "FloorDiv",
     "FunctionalTensor",
     "FunctionalTensorMode",
     "HigherOrderOperator",

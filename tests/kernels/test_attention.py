@@ -103,6 +103,12 @@ def test_attention_that_a_model_spells_out_is_one_kernel(dice, check_kernel):
     assert "attention" in kinds(program) and "product" not in kinds(program)
 
 
+def test_spelled_out_attention_whose_batch_and_heads_share_a_symbol(check_kernel):
+    q, k, v = torch.randn(3, 2, 2, 20, 16) / 2
+    program = check_kernel(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, q, k, v, symbolic=True)
+    assert "attention" in kinds(program)
+
+
 def test_a_spelled_out_row_with_no_key_is_nan_as_in_eager(run_guarded):
     def attend(q, hidden):
         return (q @ q.mT).masked_fill(hidden, -torch.inf).softmax(-1) @ q

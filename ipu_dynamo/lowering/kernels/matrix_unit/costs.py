@@ -14,6 +14,7 @@ _WAKING_CYCLES = 10_000  # a core turns its unit off when it is idle
 _LEAST_PIECE = 1_000_000  # multiplications
 _LEAST_USE = 0.85  # of the threads
 _MOST_ROWS, _MOST_STEPS = 256, 768
+_LONGEST_RUN = 4096  # one of several is never cut, and would outgrow the cache
 _LEFT_SHARE, _SUMS_SHARE = 0.3, 0.25  # of L2
 
 
@@ -23,7 +24,7 @@ def tile_shape(pieces: int) -> TileShape:
 
 def gain(sizes: Sizes, pieces: int, target: Target, must_pack: bool = False) -> float:
     """How many times faster the unit makes a product, with its splitting and padding. It is 1 where it is no use."""
-    if not target.has_matrix_unit:
+    if not target.has_matrix_unit or (sizes.runs > 1 and sizes.steps > _LONGEST_RUN):
         return 1
     rows, columns = _block(sizes, pieces, target)
     rows, columns, depth = min(rows, sizes.rows), min(columns, sizes.columns), sizes.runs * sizes.steps
