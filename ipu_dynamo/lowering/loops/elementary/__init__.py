@@ -5,12 +5,15 @@ A function that is not here calls C's math library lane by lane.
 
 import torch
 
-from ipu_dynamo.lowering.loops.elementary import bfloat16, float32, float64, widened
+from ipu_dynamo.lowering.loops.elementary import bfloat16, derived, float32, float64, widened
 from ipu_dynamo.lowering.loops.expressions import Apply, Expr, library_call
 
 __all__ = ["expansion_of"]
 
-_FUNCTIONS = {torch.float32: float32.FUNCTIONS | widened.FUNCTIONS, torch.float64: float64.FUNCTIONS}
+_FUNCTIONS = {
+    torch.float32: float32.FUNCTIONS | widened.FUNCTIONS | derived.FUNCTIONS,
+    torch.float64: float64.FUNCTIONS | derived.FUNCTIONS,
+}
 
 
 def expansion_of(node: Apply) -> Expr | None:

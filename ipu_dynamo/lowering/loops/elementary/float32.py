@@ -79,15 +79,6 @@ def _expm1_of_moderate(x: Expr) -> Expr:
     return fma(p, scale, scale - 1.0)
 
 
-def _expm1(x: Expr) -> Expr:
-    return where(x.eq(0.0), x, where(abs(x) < 20.0, _expm1_of_moderate(x), _exp(x) - 1.0))
-
-
-def _tanh(x: Expr) -> Expr:
-    grown = _expm1_of_moderate(minimum(abs(x), 10.0) * 2.0)
-    return apply("copysign", grown / (grown + 2.0), x)
-
-
 def _log(x: Expr) -> Expr:
     subnormal = x < 2.0**-126
     bits = where(subnormal, x * 2.0**23, x).bits_as(torch.int32)
@@ -97,12 +88,6 @@ def _log(x: Expr) -> Expr:
     small_terms = fma(fma(polynomial(f, _LOG), f, -0.5), f * f, n * _LN2_LOW)
     finite = fma(n, _LN2_HIGH, small_terms + f)
     return where(x > 0.0, where(x < math.inf, finite, x), where(x.eq(0.0), -math.inf, math.nan))
-
-
-def _log1p(x: Expr) -> Expr:
-    # The ratio makes up for the rounding of 1 + x.
-    rounded = x + 1.0
-    return where(rounded.eq(1.0) | x.eq(math.inf), x, _log(rounded) * (x / (rounded - 1.0)))
 
 
 def _erf(x: Expr) -> Expr:
@@ -132,10 +117,8 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "erf": _erf,
     "exp": _exp,
     "exp_of_nonpositive": _exp_of_nonpositive,
-    "expm1": _expm1,
+    "expm1_of_moderate": _expm1_of_moderate,
     "log": _log,
-    "log1p": _log1p,
     "normal_cdf": _normal_cdf,
     "sin": lambda x: _sine(x, 0),
-    "tanh": _tanh,
 }

@@ -68,15 +68,6 @@ def expm1_of_moderate(x: Expr) -> Expr:
     return fma(p, _power_of_two(n), _power_of_two(n) - 1.0)
 
 
-def _expm1(x: Expr) -> Expr:
-    return where(x.eq(0.0), x, where(abs(x) < 40.0, expm1_of_moderate(x), exp(x) - 1.0))
-
-
-def _tanh(x: Expr) -> Expr:
-    grown = expm1_of_moderate(minimum(abs(x), 20.0) * 2.0)
-    return apply("copysign", grown / (grown + 2.0), x)
-
-
 def log(x: Expr) -> Expr:
     subnormal = x < 2.0**-1022
     bits = where(subnormal, x * 2.0**52, x).bits_as(torch.int64)
@@ -86,12 +77,6 @@ def log(x: Expr) -> Expr:
     small_terms = fma(s, fma(polynomial(s * s, _LOG), s * s, -f), n * _LN2[1])
     finite = fma(n, _LN2[0], small_terms + f)
     return where(x > 0.0, where(x < math.inf, finite, x), where(x.eq(0.0), -math.inf, math.nan))
-
-
-def log1p(x: Expr) -> Expr:
-    # The ratio makes up for the rounding of 1 + x.
-    rounded = x + 1.0
-    return where(rounded.eq(1.0) | x.eq(math.inf), x, log(rounded) * (x / (rounded - 1.0)))
 
 
 def _erf_near_zero(x: Expr) -> Expr:
@@ -129,10 +114,8 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "erfc": erfc,
     "exp": exp,
     "exp_of_nonpositive": exp,
-    "expm1": _expm1,
+    "expm1_of_moderate": expm1_of_moderate,
     "log": log,
-    "log1p": log1p,
     "normal_cdf": lambda x: erfc(x * -math.sqrt(0.5)) * 0.5,
     "sin": lambda x: sine(x, 0),
-    "tanh": _tanh,
 }

@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 import torch
 
-from ipu_dynamo.lowering.loops.elementary.float64 import erfc, exp, expm1_of_moderate, log, log1p, sine
+from ipu_dynamo.lowering.loops.elementary.float64 import erfc, exp, expm1_of_moderate, log, sine
 from ipu_dynamo.lowering.loops.expressions import (
     Expr,
     apply,
     constant,
     fma,
+    function,
     library_call,
     maximum,
     minimum,
@@ -58,7 +59,7 @@ def _sinh(x: Expr) -> Expr:
 
 
 def _asinh(x: Expr) -> Expr:
-    size = log1p(abs(x) + x * x / (1.0 + sqrt(1.0 + x * x)))
+    size = function("log1p", abs(x) + x * x / (1.0 + sqrt(1.0 + x * x)))
     return where(abs(x).eq(math.inf), x, apply("copysign", size, x))
 
 
@@ -67,8 +68,8 @@ def _remainder(x: Expr, y: Expr) -> Expr:
     return rarely((abs(x / y) >= _LARGEST_QUOTIENT) | abs(y).eq(math.inf), library_call("fmod", x, y), rest)
 
 
-def _in_float64(function: Callable[..., Expr]) -> Callable[..., Expr]:
-    return lambda *operands: function(*(x.to(torch.float64) for x in operands)).to(torch.float32)
+def _in_float64(wide: Callable[..., Expr]) -> Callable[..., Expr]:
+    return lambda *operands: wide(*(x.to(torch.float64) for x in operands)).to(torch.float32)
 
 
 _WIDE: dict[str, Callable[..., Expr]] = {
@@ -78,7 +79,7 @@ _WIDE: dict[str, Callable[..., Expr]] = {
     "asinh": _asinh,
     "atan": lambda x: _atan2(x, constant(1, x.dtype)),
     "atan2": _atan2,
-    "atanh": lambda x: apply("copysign", log1p(2.0 * abs(x) / (1.0 - abs(x))) * 0.5, x),
+    "atanh": lambda x: apply("copysign", function("log1p", 2.0 * abs(x) / (1.0 - abs(x))) * 0.5, x),
     "cosh": lambda x: (exp(x) + 1.0 / exp(x)) * 0.5,
     "erfc": erfc,
     "exp2": lambda x: exp(x * math.log(2)),
@@ -90,4 +91,4 @@ _WIDE: dict[str, Callable[..., Expr]] = {
     "sinh": _sinh,
     "tan": lambda x: sine(x, 0) / sine(x, 1),
 }
-FUNCTIONS = {name: _in_float64(function) for name, function in _WIDE.items()}
+FUNCTIONS = {name: _in_float64(wide) for name, wide in _WIDE.items()}
