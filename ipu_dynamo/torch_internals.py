@@ -27,13 +27,11 @@ from torch.nn.utils.stateless import _reparametrize_module as reparametrize_modu
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_capture
-from torch.utils._sympy.functions import FloorDiv
 
 __all__ = [
     "DATA_DEPENDENT",
     "FakeTensor",
     "FakeTensorMode",
-    "FloorDiv",
     "FunctionalTensor",
     "FunctionalTensorMode",
     "HigherOrderOperator",
@@ -78,6 +76,7 @@ __all__ = [
     "size_hint",
     "tracer",
     "was_written",
+    "with_exact_quotients",
 ]
 
 
@@ -109,6 +108,13 @@ def python_text(expression: Any) -> str:
     from torch.utils._sympy.printers import PythonPrinter
 
     return PythonPrinter().doprint(expression)
+
+
+def with_exact_quotients(expression: Any) -> Any:
+    """PyTorch leaves `s**2 // s` as it is, which a reshape gives where two dimensions share a symbol."""
+    from torch.utils._sympy.functions import FloorDiv
+
+    return expression.replace(FloorDiv, lambda a, b: a / b if (a / b).is_integer else FloorDiv(a, b))
 
 
 def is_surely(condition: Any) -> bool:

@@ -114,6 +114,8 @@ class Frame:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for at, result in zip(call.results, call.function(*arguments), strict=True):
                 place = self._tensor(at)
+                if result is None:  # a gradient that the op leaves undefined
+                    result = torch.zeros_like(place)
                 if result.shape != place.shape:
                     raise RuntimeError(
                         f"{call.name} returned shape {list(result.shape)}, but {list(place.shape)} was promised when "

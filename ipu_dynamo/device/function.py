@@ -119,7 +119,7 @@ class DeviceFunction:
         for number, size in sized.large:
             prefer_huge_pages(allocations[number].data_ptr(), size)
         addresses = self._addresses(args, allocations)
-        seed = int(torch.empty((), dtype=torch.int64).random_()) if self.program.is_random else 0
+        seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_()) if self.program.is_random else 0
         (self._loaded or self._loaded_for(args)).call(addresses, sized.sizes, seed, lambda _: self._traffic(sized))
         return self._results(args, allocations, sized.outputs)
 
@@ -134,7 +134,7 @@ class DeviceFunction:
             except AssertionError:
                 pass
             whole = tuple(slice(None) if stride else slice(1) for stride in strides)
-            original, args[number] = args[number], torch.empty_strided(shape, strides, dtype=dtype)
+            original, args[number] = args[number], torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
             args[number][whole].copy_(original.expand(shape)[whole])
         return tuple(args)
 
@@ -171,4 +171,4 @@ def _view(base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype:
     if dtype is base.dtype:
         return base.as_strided(shape, strides, base.storage_offset() + offset)
     start = base.storage_offset() * base.itemsize // dtype.itemsize + offset
-    return torch.empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, strides)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(base.untyped_storage(), start, shape, strides)

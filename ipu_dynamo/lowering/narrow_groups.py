@@ -20,16 +20,16 @@ _UNROLLED_TAPS = 49
 _STRIP_TAPS = range(4, 32)  # in a row of a depthwise filter; with fewer, the weights all stay in registers anyway
 
 
-def is_narrow(weight: Lazy, groups: int, columns: Index) -> bool:
+def is_narrow(weight: Lazy, groups: Index, columns: Index) -> bool:
     """`columns` is the number of outputs along the last dimension."""
     (outs, ins, *taps), lanes = weight.shape, current().target.lanes(compute_type(weight.dtype))
     if groups == 1 or ins == 1:
-        return groups > 1
+        return groups != 1
     fills_vectors = isinstance(ins, int) and ins < lanes and outs // groups == ins and lanes % ins == 0
     return fills_vectors and isinstance(columns, int) and taps[-1] in range(_STRIP_TAPS.stop)
 
 
-def correlate(patches: Lazy, weight: Lazy, groups: int) -> Lazy:
+def correlate(patches: Lazy, weight: Lazy, groups: Index) -> Lazy:
     """`[batch, in, *outputs, *taps]` with `[out, in / groups, *taps]`, as `[batch, out, *outputs]`."""
     (outs, ins, *taps), ndim = weight.shape, weight.ndim
     filters = stored(weight.to(patches.dtype).store_dense([*range(1, ndim), 0]))

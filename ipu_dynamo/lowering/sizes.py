@@ -16,7 +16,7 @@ import torch
 
 from ipu_dynamo.lowering.loops.expressions import Expr, value_of
 from ipu_dynamo.lowering.loops.indices import Index, Shape, Symbol, product
-from ipu_dynamo.torch_internals import FloorDiv, python_text
+from ipu_dynamo.torch_internals import python_text, with_exact_quotients
 
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _UNKNOWN_HINT = 64
@@ -32,10 +32,7 @@ def python_formula(expression: sympy.Expr) -> str:
     return text if expression.is_Symbol else f"({text})"
 
 
-@functools.lru_cache(maxsize=1024)
-def _cancelled(expression: sympy.Expr) -> sympy.Expr:
-    """PyTorch leaves `s**2 // s` as it is, which a reshape gives where two dimensions share a symbol."""
-    return expression.replace(FloorDiv, lambda a, b: a / b if (a / b).is_integer else FloorDiv(a, b))
+_cancelled = functools.lru_cache(maxsize=1024)(with_exact_quotients)
 
 
 def to_index(size: int | torch.SymInt) -> Index:

@@ -204,6 +204,8 @@ def test_a_reshape_of_a_changed_argument_with_gaps():
 
 @pytest.mark.parametrize("shape", [(2, 4, 0, 3), (0, 4, 0), (0, 4, 3)])
 def test_gradients_of_a_group_norm_of_nothing(shape):
+    if 0 in shape[2:] and torch.__version__ >= "2.14":
+        pytest.skip("eager refuses it")
     assert_matches_eager(torch.nn.GroupNorm(2, 4), torch.randn(shape), gradients=True)
 
 
@@ -312,3 +314,29 @@ def test_a_convolution_with_a_group_for_each_sample_of_a_symbolic_batch(channels
         return F.conv2d(x.flatten(0, 1)[None], filters, groups=len(x))
 
     assert_matches_eager(program, torch.randn(5, channels, 7, 9), gradients=True, dynamic=True)
+
+
+def test_a_filter_for_each_of_a_symbolic_number_of_channels():
+    def blur(x):
+        return F.conv2d(x, x.new_full((x.shape[1], 1, 3, 3), 1 / 9), padding=1, groups=x.shape[1])
+
+    compiled = torch.compile(blur, backend="ipu", dynamic=True)
+    for channels in (5, 20, 37):
+        x = torch.randn(2, channels, 7, 9)
+        torch.testing.assert_close(compiled(x), blur(x))
+
+
+def test_a_seed_is_drawn_on_the_cpu_whatever_the_default_device():
+    compiled, x = torch.compile(lambda x: F.dropout(x, 0.5), backend="ipu"), torch.ones(100)
+    with torch.device("meta"):
+        assert set(compiled(x).tolist()) == {0.0, 2.0}
+
+
+def test_a_host_op_may_leave_a_gradient_undefined():
+    @torch.library.custom_op("ipu_tests::gradient_or_none", mutates_args=(), schema="(Tensor x) -> (Tensor, Tensor?)")
+    def gradient_or_none(x):
+        return x + 1, None
+
+    gradient_or_none.register_fake(lambda x: (torch.empty_like(x), torch.empty_like(x)))
+    x = torch.randn(4)
+    torch.testing.assert_close(torch.compile(lambda x: torch.add(*gradient_or_none(x)), backend="ipu")(x), x + 1)

@@ -49,7 +49,7 @@ def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], groups: Index) -
         x, outs, windows, typical(groups), current().is_reused(weight.keep_unless_cheap().sample().leaves)
     ):
         return _channels_second(winograd.correlate(x, weight, windows, size))
-    if isinstance(groups, int) and narrow_groups.is_narrow(weight, groups, windows[-1].outputs):
+    if narrow_groups.is_narrow(weight, groups, windows[-1].outputs):
         return narrow_groups.correlate(windows_of(with_halo(x, windows), windows), weight, groups)
     if groups == 1 and _has_few_outputs(weight, windows[-1]):
         return _tap_by_tap(x, weight, windows)
