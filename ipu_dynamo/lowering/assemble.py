@@ -9,6 +9,7 @@ from ipu_dynamo import program as p
 from ipu_dynamo.lowering import work as w
 from ipu_dynamo.lowering.context import FROZEN, Lowering
 from ipu_dynamo.lowering.kernels.launch import Argument, KernelCompiler
+from ipu_dynamo.lowering.llvm.code import Loader, loading
 from ipu_dynamo.lowering.loops.expressions import Buffer
 from ipu_dynamo.lowering.loops.indices import Index, Literal, Symbol, round_up, typical
 from ipu_dynamo.lowering.schedule import memory
@@ -34,16 +35,17 @@ def assemble(
     if lowering.replicas > 1:
         tasks = in_turns(tasks)
 
-    assembler = _Assembler(lowering, host_buffers)
-    program = assembler.program
-    for name, view in state.items():
-        program.state[name] = assembler.place_resident(view, name in shared)
-    for view, tensor in lowering.constants.items():
-        program.constants.append((assembler.place_resident(view, is_shared=True), tensor))
-    for buffer in sorted(prepared & used, key=lambda buffer: buffer.name):
-        assembler.place_resident(w.View(buffer, (), ()), is_shared=True)
-    arenas = [assembler.place_temporaries(part) for part in (preparation, tasks)]
-    program.preparation, program.steps = assembler.steps(preparation), assembler.steps(tasks)
+    with loading(lowering.target) as loader:
+        assembler = _Assembler(lowering, host_buffers, loader)
+        program = assembler.program
+        for name, view in state.items():
+            program.state[name] = assembler.place_resident(view, name in shared)
+        for view, tensor in lowering.constants.items():
+            program.constants.append((assembler.place_resident(view, is_shared=True), tensor))
+        for buffer in sorted(prepared & used, key=lambda buffer: buffer.name):
+            assembler.place_resident(w.View(buffer, (), ()), is_shared=True)
+        arenas = [assembler.place_temporaries(part) for part in (preparation, tasks)]
+        program.preparation, program.steps = assembler.steps(preparation), assembler.steps(tasks)
     program.preparation_bytes, program.arena_bytes = map(formula, arenas)
     program.scratch_bytes = _largest([round_up(size, _PAGE) for size in assembler.scratch_sizes])
     debug.show("program", lambda: program)
@@ -61,9 +63,9 @@ def _largest(sizes: Sequence[Index]) -> p.Size:
 
 
 class _Assembler:
-    def __init__(self, lowering: Lowering, host_buffers: Sequence[Buffer]) -> None:
+    def __init__(self, lowering: Lowering, host_buffers: Sequence[Buffer], loader: Loader) -> None:
         self.lowering = lowering
-        self.kernels = KernelCompiler(lowering.target)
+        self.kernels = KernelCompiler(loader)
         self.program = p.Program(replicas=lowering.replicas, host_tensors=len(host_buffers), failures=lowering.failures)
         self.addresses = {buffer: Operand(self._new_register()) for buffer in host_buffers}
         self.registers: dict[Index, int] = {w.REPLICA.index: p.REPLICA, w.SEED.index: p.SEED}

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from llvmlite import ir
 
-from ipu_dynamo.lowering.llvm.code import COMPILING, Code, object_code
+from ipu_dynamo.lowering.llvm.code import COMPILING, Code
 from ipu_dynamo.lowering.llvm.emit import ENTRY
+from ipu_dynamo.lowering.llvm.objects import object_code
 from ipu_dynamo.lowering.llvm.target import Target
 
 _TRIPS = 1_000_000  # about 5 ms
@@ -20,8 +21,9 @@ _ATTEMPTS = 30  # many short ones, so that on a busy machine one is likely to ru
 def peak_flops(target: Target) -> float:
     """float32 operations a second, measured with all of the target's threads doing nothing but multiply-adds."""
     chains = target.registers * 3 // 4  # enough to fill the pipelines, and few enough to stay in registers
+    code = Code("peak")
     with COMPILING:
-        code = Code("peak", object_code(str(_multiply_adds(target.lanes(), chains)), target), target)
+        code.place(object_code(str(_multiply_adds(target.lanes(), chains)), target), target)
     run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code.address)
     rows = np.zeros((target.threads, (chains + 1) * target.lanes()), dtype=np.float32)
     times = []

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import resource
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Sequence
@@ -27,10 +28,20 @@ START_UP = Workload(
     lambda: (torch.randn(7, 3), torch.randint(2, (7,))),
     ADAMW,
 )
+_FIRST_CALL_ROUNDS = 3
 
 
 def first_calls(workloads: Sequence[str], names: Collection[str]) -> dict[str, dict[str, Any]]:
-    """Seconds by contestant and workload. A second process, "warm", finds the executor's kernels on disk."""
+    """Seconds by contestant and workload: the median of rounds in which the contestants take turns."""
+    rounds = [_round_of_first_calls(workloads, names) for _ in range(_FIRST_CALL_ROUNDS)]
+    return {
+        name: {column: statistics.median(each[name][column] for each in rounds) for column in row}
+        for name, row in rounds[0].items()
+    }
+
+
+def _round_of_first_calls(workloads: Sequence[str], names: Collection[str]) -> dict[str, dict[str, Any]]:
+    """A second process, "warm", finds the executor's kernels on disk."""
     results: dict[str, dict[str, Any]] = {}
     for name in [name for name in names if name in OURS or name == "inductor"]:
         with tempfile.TemporaryDirectory() as cache:

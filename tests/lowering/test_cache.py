@@ -15,6 +15,7 @@ from ipu_dynamo.lowering.kernels.matrix_unit.tile import multiply_routine
 from ipu_dynamo.lowering.kernels.register_tile import TileShape, _dot_routine, _multiply_routine
 from ipu_dynamo.lowering.llvm import cache, code
 from ipu_dynamo.lowering.llvm.emit import emit_module
+from ipu_dynamo.lowering.llvm.objects import object_code
 from ipu_dynamo.lowering.llvm.target import Target, current_target
 from ipu_dynamo.lowering.loops.builder import Kernel
 from ipu_dynamo.lowering.loops.expressions import function
@@ -138,11 +139,11 @@ def mixed_types(lanes):
 def test_kernels_compile_for_other_cpus_and_need_no_runtime_library(target):
     shape = TileShape(4, 4, target.lanes())
     routines = (
-        _multiply_routine(shape, torch.float32, torch.float16, True, True),
-        _dot_routine(shape, *[torch.float32] * 2),
+        _multiply_routine(shape, torch.float32, torch.float16, True, True, (4, 3, 2, 1)),
+        _dot_routine(shape, *[torch.float32] * 2, (4, 1)),
     )
     for kernel in (*routines, mixed_types(target.lanes()), work_kernel(), entry_kernel()):
-        object_file = code.object_code(emit_module(kernel, target, link=None), target)
+        object_file = object_code(emit_module(kernel, target, link=None), target)
         assert object_file[18] == (0xB7 if target.triple.startswith("aarch64") else 0x3E)  # ELF's machine field
         assert not any(name in object_file for name in (b"__trunc", b"__extend", b"__aarch64_", b"__gnu_"))
 
@@ -152,4 +153,4 @@ def test_the_matrix_units_routines_compile_on_any_x86():
     target = Target("x86_64-unknown-linux-gnu", "sapphirerapids", "", 512, 32, has_matrix_unit=True)
     form = PanelFormat(torch.float32, 3, is_transposed=True)
     for routine in (multiply_routine(form), splitting_routine(form, at_edge=True)):
-        assert code.object_code(emit_module(routine, target, link=lambda _: "routine"), target).startswith(b"\x7fELF")
+        assert object_code(emit_module(routine, target, link=lambda _: "routine"), target).startswith(b"\x7fELF")

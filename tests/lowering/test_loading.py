@@ -10,7 +10,7 @@ from ipu_dynamo.lowering.llvm import code
 libc = ctypes.CDLL(None)
 libc.mmap.restype, libc.munmap.argtypes = ctypes.c_size_t, (ctypes.c_size_t, ctypes.c_size_t)
 libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
-GAP, load = 3 << 30, code.Code.__init__
+GAP, load = 3 << 30, code.Code.place
 
 def reserve(size):
     return libc.mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
@@ -24,7 +24,7 @@ def load_scattered(*args):
         libc.munmap(start + number * GAP, mmap.PAGESIZE)
     load(*args)
 
-code.Code.__init__ = load_scattered
+code.Code.place = load_scattered
 x = torch.randn(100)
 torch.testing.assert_close(torch.compile(torch.erf, backend="ipu")(x), x.erf())
 """

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ipu_dynamo.lowering.llvm.code import Code, load
-from ipu_dynamo.lowering.llvm.target import Target
+from ipu_dynamo.lowering.llvm.code import Code, Loader
 from ipu_dynamo.lowering.loops.builder import Kernel
 from ipu_dynamo.lowering.loops.expressions import Buffer
 from ipu_dynamo.lowering.loops.indices import Index, Literal, Symbol
@@ -24,8 +23,8 @@ class CompiledKernel:
 
 
 class KernelCompiler:
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
         self._compiled: dict[KernelWork, CompiledKernel] = {}
 
     def compile(self, work: KernelWork) -> tuple[CompiledKernel, list[Argument]]:
@@ -52,5 +51,5 @@ class KernelCompiler:
         for number, name in enumerate((*names, *sizes)):
             k.bind(name, registers[k.read(operands[2 * number])] + operands[2 * number + 1])
         with k.loop(last, first) as tile:
-            tiles = work.emit(k, tile, self._target)
-        return CompiledKernel(load(k, self._target), sizes, tiles, k.scratch_bytes)
+            tiles = work.emit(k, tile, self._loader.target)
+        return CompiledKernel(self._loader.add(k), sizes, tiles, k.scratch_bytes)

@@ -107,7 +107,12 @@ class Operands:
             (first_run, first_step), (runs, steps) = self._slab_start(slab), self.slab_size(slab)
             with k.loop(runs) as run:
                 k.store(run_offsets, run, self._left_index(0, first_run + run, first_step) - self._left_index(0, 0, 0))
-            yield slab, Left(self._memory_of(self.left), row_offsets, run_offsets, self.rows, runs, steps, step_stride)
+            tables = self._memory_of(self.left), row_offsets, run_offsets
+            yield slab, Left(*tables, self.rows, runs, steps, step_stride, self._row_counts())
+
+    def _row_counts(self) -> tuple[int, ...]:
+        extent, block = self.axes.row.extent, self.tiling.row_block
+        return (block, extent % block) if isinstance(extent, int) else ()
 
     def staged(self, left: Left) -> Left:
         """A copy in strips that are one vector of rows wide, which a tile then reads in order."""
@@ -125,7 +130,7 @@ class Operands:
                     source = start + step * left.step_stride + k.read(left.row_offsets[row - lane(width)]) + lane(width)
                     place = row // lanes * strip + (run * left.steps + step) * lanes + row % lanes
                     k.store(strips, place, left.buffer[source])
-        return Left(strips, row_offsets, run_offsets, left.rows, 1, left.runs * left.steps, lanes)
+        return Left(strips, row_offsets, run_offsets, left.rows, 1, left.runs * left.steps, lanes, left.row_counts)
 
     def column_of(self, place: Place) -> Index:
         return self.first_column + place.position * self.tiling.shape.columns

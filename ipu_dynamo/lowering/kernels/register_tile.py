@@ -8,6 +8,7 @@ evenly spaced depth. That covers a plain matrix, a transposed one, and the windo
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -71,6 +72,15 @@ class Left:
     runs: Index
     steps: Index
     step_stride: Index
+    row_counts: tuple[int, ...] = ()  # the values that `rows` can take, if they are known
+
+    def tile_heights(self, tallest: int) -> tuple[int, ...]:
+        """Those that `_each_tile` can come to. Each height is code to compile."""
+        counts = (self.rows,) if isinstance(self.rows, int) else self.row_counts
+        if not counts:
+            return tuple(range(tallest, 0, -1))
+        means = [rows / math.ceil(rows / tallest) for rows in counts if rows]
+        return tuple(sorted({rounded(mean) for mean in means for rounded in (math.floor, math.ceil)}, reverse=True))
 
 
 @dataclass(frozen=True)
@@ -89,9 +99,8 @@ def multiply(
     k: Kernel, shape: TileShape, left: Left, panel: Block, out: Block, accumulate: Operand, ahead: Block | None = None
 ) -> None:
     """`out (+)= left @ panel`, for one tile's worth of columns. Meanwhile the panel `ahead` is prefetched."""
-    routine = _multiply_routine(
-        shape, left.buffer.dtype, panel.buffer.dtype, left.step_stride == 1, panel.stride == shape.columns
-    )
+    dtypes, heights = (left.buffer.dtype, panel.buffer.dtype), left.tile_heights(shape.rows)
+    routine = _multiply_routine(shape, *dtypes, left.step_stride == 1, panel.stride == shape.columns, heights)
     tiles = k.pinned(ceil_divide(left.rows, shape.rows))
     if ahead is None:
         prefetch: tuple[Operand, ...] = (0, 0, 0)
@@ -122,7 +131,7 @@ def matrix_parameter(k: Kernel, name: str, dtype: torch.dtype) -> Buffer:
 
 
 def _each_tile(
-    k: Kernel, tiles: Index, least: Index, taller: Index, tallest: int
+    k: Kernel, tiles: Index, least: Index, taller: Index, heights: tuple[int, ...]
 ) -> Iterator[tuple[Index, Index, int]]:
     """Yield (tile, first row, height) under a test for each height.
 
@@ -131,14 +140,19 @@ def _each_tile(
     with k.loop(tiles) as tile:
         first = k.pinned(tile * least + k.shorter(tile, taller))
         height = k.let(is_less(tile, taller).to(torch.int64) + least)
-        for candidate in range(tallest, 0, -1):
+        for candidate in heights:
             with k.when(height.eq(candidate)):
                 yield tile, first, candidate
 
 
 @functools.cache
 def _multiply_routine(
-    shape: TileShape, dtype: torch.dtype, panel_dtype: torch.dtype, adjacent_steps: bool, dense_panel: bool
+    shape: TileShape,
+    dtype: torch.dtype,
+    panel_dtype: torch.dtype,
+    adjacent_steps: bool,
+    dense_panel: bool,
+    heights: tuple[int, ...],
 ) -> Kernel:
     k = Kernel()
     buffer = matrix_parameter(k, "left", dtype)
@@ -154,7 +168,7 @@ def _multiply_routine(
     accumulate, ahead, pace, fetching = map(k.parameter, ("accumulate", "ahead", "pace", "fetching_tiles"))
     cursor = k.variable(where(is_less(0, fetching), ahead, address_of(panel_buffer)))
 
-    for number, first, height in _each_tile(k, tiles, least, taller, shape.rows):
+    for number, first, height in _each_tile(k, tiles, least, taller, heights):
         tile = Tile(k, shape, left, panel, first, height)
         advance = k.let(where(is_less(number, fetching), pace, 0))
         for first_run, run_count, first_step, step_count in _each_stretch(k, (runs, steps), stretch):
@@ -238,13 +252,13 @@ class Tile:
 
 def dot_rows(k: Kernel, shape: TileShape, left: Left, right: Block, columns: Index, out: Block) -> None:
     """`out = left @ right.T` where both are adjacent along the depth. With few rows this beats packing `right`."""
-    routine = _dot_routine(shape, left.buffer.dtype, right.buffer.dtype)
+    routine = _dot_routine(shape, left.buffer.dtype, right.buffer.dtype, left.tile_heights(shape.rows))
     blocks = *_address_and_stride(right), *_address_and_stride(out)
     k.call(routine, address_of(left.buffer), address_of(left.row_offsets), left.rows, columns, left.steps, *blocks)
 
 
 @functools.cache
-def _dot_routine(shape: TileShape, dtype: torch.dtype, right_dtype: torch.dtype) -> Kernel:
+def _dot_routine(shape: TileShape, dtype: torch.dtype, right_dtype: torch.dtype, heights: tuple[int, ...]) -> Kernel:
     k, lanes = Kernel(), shape.lanes
     left, row_offsets = matrix_parameter(k, "left", dtype), matrix_parameter(k, "at", torch.int64)
     rows, columns, depth = map(k.parameter, ("rows", "columns", "depth"))
@@ -258,7 +272,7 @@ def _dot_routine(shape: TileShape, dtype: torch.dtype, right_dtype: torch.dtype)
         starts = [index_minimum(group * DOT_COLUMNS + j, columns - 1) * right_stride for j in range(DOT_COLUMNS)]
         weights = [k.pointer(address_of(right, start), right_dtype) for start in starts]
         cursor = k.variable(address_of(right, (group + 1) * DOT_COLUMNS * right_stride))
-        for _, first, height in _each_tile(k, tiles, rows // tiles, rows % tiles, shape.rows):
+        for _, first, height in _each_tile(k, tiles, rows // tiles, rows % tiles, heights):
             inputs = [k.pointer(address_of(left, k.read(row_offsets[first + i])), dtype) for i in range(height)]
             sums = [[k.variable(constant(0, dtype), lanes) for _ in weights] for _ in inputs]
             with k.loop(depth // lanes) as vector:

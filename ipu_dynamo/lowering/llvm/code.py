@@ -1,21 +1,21 @@
-"""Compile kernels and load them into the process."""
+"""Get kernels' machine code, from memory, the disk cache or LLVM, and load it into the process."""
 
 import ctypes
-import ctypes.util
 import functools
-import hashlib
 import os
 import re
 import threading
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
-import llvmlite
 import llvmlite.binding as llvm
 
 from ipu_dynamo import debug
 from ipu_dynamo.errors import CompileError
-from ipu_dynamo.lowering.llvm import cache
+from ipu_dynamo.lowering.llvm import cache, objects
+from ipu_dynamo.lowering.llvm.background import Background
 from ipu_dynamo.lowering.llvm.emit import ENTRY, emit_module
 from ipu_dynamo.lowering.llvm.target import Target
 from ipu_dynamo.lowering.loops.builder import Kernel
@@ -32,54 +32,73 @@ _OUTSIDE_FUNCTION = re.compile(r"^declare \w+ @(\w+)\(", re.MULTILINE)
 
 
 class Code:
-    """Machine code in memory, freed with this object."""
+    """Machine code in memory, freed with this object. It has an address once it is placed."""
 
-    def __init__(self, key: str, object_file: bytes, target: Target) -> None:
+    address: int
+
+    def __init__(self, key: str) -> None:
         self.symbol = f"ipu_{key[:32]}"
+
+    def place(self, object_file: bytes, target: Target) -> None:
+        objects.initialize()
         # An engine owns its machine, and uses it only to compile modules, of which it gets none.
         machine = llvm.Target.from_triple(target.triple).create_target_machine()
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
         self._engine.finalize_object()
-        self.address: int = self._engine.get_function_address(ENTRY)
+        self.address = self._engine.get_function_address(ENTRY)
 
 
-@functools.cache
-def _machine(triple: str, cpu: str, features: str) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
-    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, **_addressing(triple))
+class Loader:
+    """Kernels that are placed together at the end, so that LLVM can compile one while Python writes the next."""
+
+    def __init__(self, target: Target, background: Background) -> None:
+        self.target, self._background = target, background
+        self._waiting: dict[str, tuple[Code, Callable[[], bytes]]] = {}  # a routine comes before its callers
+        self._routines: dict[Kernel, Code] = {}
+        self._c_functions: set[str] = set()
+
+    def add(self, kernel: Kernel) -> Code:
+        text = emit_module(kernel, self.target, self._link)
+        debug.show("loops", lambda: str(kernel))
+        debug.show("llvm", lambda: text)
+        key = objects.object_key(text, self.target)
+        if (code := _loaded.get(key)) is not None:
+            return code
+        if key not in self._waiting:
+            self._c_functions.update(name for name in _OUTSIDE_FUNCTION.findall(text) if not name.startswith("ipu_"))
+            self._waiting[key] = Code(key), self._object_file(key, text)
+        return self._waiting[key][0]
+
+    def _object_file(self, key: str, text: str) -> Callable[[], bytes]:
+        stored = cache.read(key)
+        statistics["generated" if stored is None else "read"] += 1
+        if stored is not None:
+            return lambda: stored
+        return self._background.start(functools.partial(_generate, key, text, self.target))
+
+    def _link(self, routine: Kernel) -> str:
+        if routine not in self._routines:
+            self._routines[routine] = _routines.get((routine, self.target)) or self.add(routine)
+        return self._routines[routine].symbol
+
+    def place_all(self) -> None:
+        """Only placed code is recorded, so an interrupted compile leaves nothing half made for the next."""
+        for name in self._c_functions:
+            _provide(name)
+        routines = set(self._routines.values())
+        for key, (code, object_file) in self._waiting.items():
+            code.place(object_file(), self.target)
+            if code in routines:
+                llvm.add_symbol(code.symbol, code.address)
+            _loaded[key] = code
+        _routines.update({(routine, self.target): code for routine, code in self._routines.items()})
 
 
-def _addressing(triple: str) -> dict[str, str]:
-    """On x86 the loader may map code and constants too far apart for an offset. On Arm llvmlite maps them together."""
-    if triple.startswith("x86_64"):
-        return {"reloc": "static", "codemodel": "large"}
-    return {"reloc": "pic", "codemodel": "small"}
-
-
-@functools.cache
-def _pass_builder(machine: llvm.TargetMachine) -> llvm.PassBuilder:
-    return llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0))
-
-
-def optimized_module(text: str, target: Target) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
-    machine = _machine(target.triple, target.cpu, target.features)
-    # A context never frees its constants and types, so each module gets its own.
-    module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
-    module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.run(module, _pass_builder(machine))
-    return module, machine
-
-
-def object_code(text: str, target: Target) -> bytes:
-    module, machine = optimized_module(text, target)
-    with module:
-        return machine.emit_object(module)
+def _generate(key: str, text: str, target: Target) -> bytes:
+    object_file = objects.object_code(text, target)
+    cache.write(key, object_file)
+    return object_file
 
 
 @functools.cache
@@ -92,39 +111,15 @@ def _provide(name: str) -> None:
     llvm.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
 
 
-def _link(routine: Kernel, target: Target) -> str:
-    if (routine, target) not in _routines:
-        code = _routines[routine, target] = load(routine, target)
-        llvm.add_symbol(code.symbol, code.address)
-    return _routines[routine, target].symbol
+@contextmanager
+def loading(target: Target) -> Iterator[Loader]:
+    """The code that is added within the block can run after it."""
+    with COMPILING, Background(is_wanted=target.threads > 1) as background:
+        loader = Loader(target, background)
+        yield loader
+        loader.place_all()
 
 
 def load(kernel: Kernel, target: Target) -> Code:
-    """The kernel's machine code: from memory, from the disk cache, or newly generated."""
-    with COMPILING:
-        text = emit_module(kernel, target, lambda routine: _link(routine, target))
-        debug.show("loops", lambda: str(kernel))
-        debug.show("llvm", lambda: text)
-        identity = (
-            llvmlite.__version__,
-            target.triple,
-            target.cpu,
-            target.features,
-            str(_addressing(target.triple)),
-            text,
-        )
-        key = hashlib.sha256("\n".join(identity).encode()).hexdigest()
-        code = _loaded.get(key)
-        if code is not None:
-            return code
-        _machine(target.triple, target.cpu, target.features)
-        for name in _OUTSIDE_FUNCTION.findall(text):
-            if not name.startswith("ipu_"):
-                _provide(name)
-        object_file = cache.read(key)
-        statistics["generated" if object_file is None else "read"] += 1
-        if object_file is None:
-            object_file = object_code(text, target)
-            cache.write(key, object_file)
-        code = _loaded[key] = Code(key, object_file, target)
-        return code
+    with loading(target) as loader:
+        return loader.add(kernel)
