@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ipu_dynamo.device.runner import entry_kernel, work_kernel
-from ipu_dynamo.lowering.kernels.matrix_unit.right import PanelFormat, splitting_routine
+from ipu_dynamo.lowering.kernels.matrix_unit.right import PanelFormat, edge_routine, splitting_routine
 from ipu_dynamo.lowering.kernels.matrix_unit.tile import multiply_routine
 from ipu_dynamo.lowering.kernels.register_tile import TileShape, _dot_routine, _multiply_routine
 from ipu_dynamo.lowering.llvm import cache, code
@@ -152,5 +152,5 @@ def test_kernels_compile_for_other_cpus_and_need_no_runtime_library(target):
 def test_the_matrix_units_routines_compile_on_any_x86():
     target = Target("x86_64-unknown-linux-gnu", "sapphirerapids", "", 512, 32, has_matrix_unit=True)
     form = PanelFormat(torch.float32, 3, is_transposed=True)
-    for routine in (multiply_routine(form), splitting_routine(form, at_edge=True)):
+    for routine in (multiply_routine(form), splitting_routine(form), edge_routine(form)):
         assert object_code(emit_module(routine, target, link=lambda _: "routine"), target).startswith(b"\x7fELF")

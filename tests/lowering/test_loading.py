@@ -1,5 +1,15 @@
+import ctypes
+import dataclasses
 import subprocess
 import sys
+import threading
+
+import pytest
+import torch
+
+from ipu_dynamo.lowering.llvm import code, objects
+from ipu_dynamo.lowering.llvm.target import current_target
+from ipu_dynamo.lowering.loops.builder import Kernel
 
 # Small mappings are left only single pages, three gigabytes apart, so a kernel's code and its constants land
 # far from each other.
@@ -27,9 +37,70 @@ def load_scattered(*args):
 code.Code.place = load_scattered
 x = torch.randn(100)
 torch.testing.assert_close(torch.compile(torch.erf, backend="ipu")(x), x.erf())
+print("right")
+"""
+
+# Python starts no pool's thread once the main thread has ended.
+AFTER_THE_MAIN_THREAD = """
+import threading, torch
+
+torch.set_num_threads(2)
+x = torch.randn(100)
+torch.compile(torch.sin, backend="ipu")(x)
+
+def late():
+    threading.main_thread().join()
+    torch.testing.assert_close(torch.compile(torch.erf, backend="ipu")(x), x.erf())
+    print("right")
+
+threading.Thread(target=late).start()
 """
 
 
-def test_a_kernel_loads_into_a_fragmented_address_space():
-    result = subprocess.run([sys.executable, "-c", SCATTERED], capture_output=True, text=True, check=False)
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+def output_of(program):
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
+    return result.stdout + result.stderr
+
+
+def test_a_kernel_loads_into_a_fragmented_address_space():
+    assert "right" in output_of(SCATTERED)
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile():
+    assert "right" in output_of(AFTER_THE_MAIN_THREAD).split()
+
+
+def storing_through_a_routine(value):
+    routine, k = Kernel(), Kernel()
+    routine.store(routine.pointer(routine.parameter("out"), torch.int64), 0, value)
+    k.call(routine, k.parameter("out"))
+    return k
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("failing", [0, 1])
+def test_an_interrupted_compile_leaves_nothing_half_made(monkeypatch, threads, failing):
+    target, value = dataclasses.replace(current_target(), threads=threads), 7000 + 10 * threads + failing
+    kernel, original, texts = storing_through_a_routine(value), objects.object_code, []
+
+    def interrupt_once(text, target):
+        texts.append(text)
+        if len(texts) == failing + 1:
+            raise KeyboardInterrupt
+        return original(text, target)
+
+    monkeypatch.setattr(objects, "object_code", interrupt_once)
+    before = sys.getswitchinterval(), threading.active_count()
+    with pytest.raises(KeyboardInterrupt):
+        code.load(kernel, target)
+    assert (sys.getswitchinterval(), threading.active_count()) == before
+
+    out, loaded = torch.zeros((), dtype=torch.int64), code.load(kernel, target)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(loaded.address)(out.data_ptr())
+    assert out == value

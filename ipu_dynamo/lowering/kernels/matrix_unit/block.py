@@ -6,7 +6,7 @@ import torch
 
 from ipu_dynamo.lowering.kernels.matrix_unit.left import split_left
 from ipu_dynamo.lowering.kernels.matrix_unit.pieces import SIDE, SQUARE, steps_in_square
-from ipu_dynamo.lowering.kernels.matrix_unit.right import JOBS_PER_SQUARE, PanelFormat, splitting_routine
+from ipu_dynamo.lowering.kernels.matrix_unit.right import JOBS_PER_SQUARE, PanelFormat, edge_routine, splitting_routine
 from ipu_dynamo.lowering.kernels.matrix_unit.tile import multiply_routine
 from ipu_dynamo.lowering.kernels.operands import Operands, Place
 from ipu_dynamo.lowering.kernels.register_tile import PAIR, Block
@@ -62,9 +62,10 @@ class _SplitPanels:
         depth = self._depth(place)
         if self.has_whole_panels and depth % self.size == 0:
             return
-        jobs = self._whole_jobs(place), ceil_divide(depth, self.size) * JOBS_PER_SQUARE
-        routine = splitting_routine(self.form, at_edge=True)
-        self.k.call(routine, *self._arguments(place), *jobs, depth, self._columns_from(place))
+        *memory, _ = self._arguments(place)
+        copy = address_of(self.k.scratch(self.size * self.width, self.form.dtype))
+        first = self.k.size(self._whole_jobs(place)) // JOBS_PER_SQUARE
+        self.k.call(edge_routine(self.form), *memory, copy, first, depth, self._columns_from(place))
 
     def _whole_jobs(self, place: Place) -> Expr:
         jobs = value_of(self._depth(place) // self.size * JOBS_PER_SQUARE)

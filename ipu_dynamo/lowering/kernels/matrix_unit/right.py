@@ -17,7 +17,7 @@ from ipu_dynamo.lowering.kernels.packing import transposed_quads
 from ipu_dynamo.lowering.kernels.register_tile import PAIR, matrix_parameter
 from ipu_dynamo.lowering.loops.builder import CACHE_LINE, Kernel, address_of
 from ipu_dynamo.lowering.loops.expressions import Expr, guarded, value_of
-from ipu_dynamo.lowering.loops.indices import Index, lane
+from ipu_dynamo.lowering.loops.indices import Index, ceil_divide, lane
 
 JOBS_PER_SQUARE = 8
 _Words = tuple[Index, Index, list[Expr]]  # a row of a square, which half of the columns, and the steps that it holds
@@ -29,21 +29,43 @@ class PanelFormat:
     pieces: int
     is_transposed: bool  # its steps are adjacent, not its columns
 
+    def index(self, step: Index, column: Index, stride: Index) -> Index:
+        return column * stride + step if self.is_transposed else step * stride + column
+
 
 @functools.cache
-def splitting_routine(form: PanelFormat, at_edge: bool = False) -> Kernel:
-    """Takes `(panel, stride, squares, bytes to the panel ahead, first job, end)`, and at an edge `(depth, columns)`."""
-    return _Splitting(form, at_edge).k
+def splitting_routine(form: PanelFormat) -> Kernel:
+    """Takes `(panel, stride, squares, bytes to the panel ahead, first job, end)`."""
+    return _Splitting(form).k
+
+
+@functools.cache
+def edge_routine(form: PanelFormat) -> Kernel:
+    """For the squares from the `first` on, which overhang the operand. Each is split from a `copy` with zeros there."""
+    k, size = Kernel(), steps_in_square(form.pieces)
+    panel, stride = matrix_parameter(k, "panel", form.dtype), k.parameter("stride")
+    squares, copy = matrix_parameter(k, "squares", PAIR), matrix_parameter(k, "copy", form.dtype)
+    first, depth, columns = map(k.parameter, ("first", "depth", "columns"))
+    lines, length = (2 * SIDE, size) if form.is_transposed else (size, 2 * SIDE)
+    with k.loop(ceil_divide(depth, size), first) as number:
+        with k.loop(lines) as line:
+            for along, _ in k.vector_loop(length, SIDE):
+                step, column = (along, line) if form.is_transposed else (line, along)
+                step += number * size
+                is_inside = (value_of(step) < value_of(depth)) & (value_of(column) < value_of(columns))
+                k.store(copy, line * length + along, guarded(is_inside, panel[form.index(step, column, stride)], 0))
+        place = address_of(squares, number * form.pieces * 2 * SQUARE)
+        k.call(splitting_routine(form), address_of(copy), length, place, 0, 0, JOBS_PER_SQUARE)
+    return k
 
 
 class _Splitting:
-    def __init__(self, form: PanelFormat, at_edge: bool) -> None:
+    def __init__(self, form: PanelFormat) -> None:
         self.k = k = Kernel()
         self.form, self.size = form, steps_in_square(form.pieces)
         self.panel, self.stride = matrix_parameter(k, "panel", form.dtype), k.parameter("stride")
         squares, self.ahead = matrix_parameter(k, "squares", PAIR), k.parameter("ahead")
         first, end = k.parameter("first"), k.parameter("end")
-        self.limits = (k.parameter("depth"), k.parameter("columns")) if at_edge else None
         with k.loop(end, first) as job:
             number, part = k.pinned(job // JOBS_PER_SQUARE), k.pinned(job % JOBS_PER_SQUARE)
             read = self._four_rows_of_a_half if form.is_transposed else self._two_rows
@@ -71,11 +93,7 @@ class _Splitting:
             yield 4 * quad + i, half, list(steps)
 
     def _read(self, step: Index, column: Index) -> Expr:
-        index = column * self.stride + step if self.form.is_transposed else step * self.stride + column
-        if self.limits is None:
-            return self.panel[index].widened()
-        depth, columns = map(value_of, self.limits)
-        return guarded((value_of(step) < depth) & (value_of(column) < columns), self.panel[index], 0).widened()
+        return self.panel[self.form.index(step, column, self.stride)].widened()
 
     def _fetch(self, start: Index, length: int) -> None:
         for offset in range(0, length * self.form.dtype.itemsize, CACHE_LINE):
