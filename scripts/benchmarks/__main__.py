@@ -21,6 +21,9 @@ def make_parser() -> argparse.ArgumentParser:
     workloads = list(dict.fromkeys(name for section in SECTIONS.values() for name in section.workloads))
     for flag, choices in [("--sections", list(SECTIONS)), ("--workloads", workloads), ("--runners", CONTESTANTS)]:
         parser.add_argument(flag, nargs="+", choices=choices, metavar="NAME", help=f"among {', '.join(choices)}")
+    parser.add_argument(
+        "--operators", nargs="+", metavar="PATTERN", help="a part of operator-sweep, such as topk 'fft.*' '[a-c]*'"
+    )
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=12, help="turns for each contestant; the lower quartile counts")
     parser.add_argument("--avx2", action="store_true", help="run at 256 bits, and hold the peers to AVX2")
@@ -68,9 +71,11 @@ def main() -> int:
         parser.error(str(error))
 
     print(results.machine, *avx2.notes(results.machine), sep="\n")
-    request = Request(arguments.workloads, arguments.runners, arguments.rounds, arguments.llama_cpp)
+    request = Request(
+        arguments.workloads, arguments.runners, arguments.rounds, arguments.llama_cpp, arguments.operators
+    )
     usual = [name for name, section in SECTIONS.items() if section.is_main or not arguments.workloads]
-    for name in arguments.sections or usual:
+    for name in arguments.sections or (["operator-sweep"] if arguments.operators else usual):
         if not arguments.print:
             run(name, request, results, arguments.json)
         if figures := results.sections.get(name):

@@ -91,7 +91,7 @@ def against_eager(name: str, rounds: int) -> dict[str, float]:
     calls = {"eager": partial(function, *inputs)}
     with ipu_dynamo.profile() as profile:
         ours = compiled(*inputs)
-    exact = function(*map(_widened, inputs))
+    exact = function(*map(widened, inputs))
     if profile.host_ops or not all(map(_is_accurate, *map(tree_leaves, (ours, function(*inputs), exact)))):
         print(f"{name}: {dict(profile.host_ops) or 'wrong results'}", file=sys.stderr)
     else:
@@ -99,7 +99,7 @@ def against_eager(name: str, rounds: int) -> dict[str, float]:
     return interleave(calls, rounds)
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float64)) if x.is_floating_point() or x.is_complex() else x
 
 

@@ -21,6 +21,7 @@ from scripts.benchmarks import (
     machine,
     many_cores,
     memory,
+    operator_sweep,
     operators,
     quantised_onnx,
     quantised_tables,
@@ -49,6 +50,7 @@ class Request:
     runners: Collection[str] | None
     rounds: int
     llama_cpp: Path | None = None
+    operators: Collection[str] | None = None  # patterns for the names in `op_db`
 
     def workloads_among(self, offered: Collection[str], usual: Iterable[str] = ()) -> list[str]:
         return [name for name in self.workloads or usual or offered if name in offered]
@@ -69,10 +71,11 @@ class Section:
     failed: Callable[[Rows], bool] = lambda rows: False
     obstacle: Callable[[Request], str | None] = lambda request: None  # why it cannot run
     is_main: bool = False  # naming one of its workloads is enough to run it
+    rows: Callable[[Request], list[str]] | None = None  # in place of `workloads`, where listing them is slow
 
     @property
     def by_workload(self) -> bool:
-        return bool(self.workloads)
+        return bool(self.workloads or self.rows)
 
     def parts(self, title: str, request: Request) -> Iterator[Rows]:
         """Rows, as soon as they are measured."""
@@ -81,7 +84,7 @@ class Section:
         elif not self.by_workload:
             yield self.measure(request)
         else:
-            for name in request.workloads_among(self.workloads, self.usual):
+            for name in self.rows(request) if self.rows else request.workloads_among(self.workloads, self.usual):
                 print(time.strftime("%H:%M:%S"), title, name, file=sys.stderr, flush=True)
                 yield {name: self.measure(name, request)}
 
@@ -176,4 +179,12 @@ SECTIONS = {
     "start-up": Section(lambda request: serving.start_up(), partial(grid, "A saved encoder of 142 MB")),
     "mixed-shapes": Section(lambda request: serving.mixed_shapes(request.rounds), partial(grid, "100 shapes")),
     "concurrency": Section(lambda request: serving.concurrency(), partial(grid, "Requests a second")),
+    # Last, since it imports PyTorch's test suite, which changes global settings.
+    "operator-sweep": Section(
+        lambda name, request: operator_sweep.against_eager(name, request.rounds),
+        operator_sweep.show,
+        record=operator_sweep.Outcome,
+        failed=operator_sweep.failed,
+        rows=lambda request: operator_sweep.names(request.operators),
+    ),
 }

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from scripts.benchmarks import operator_sweep
 from scripts.benchmarks.machine import NO_BFLOAT16, Machine
 from scripts.benchmarks.quantised_onnx import INT8
 from scripts.benchmarks.quantised_tables import one_row_ratios, torchao_ratios
@@ -24,6 +25,7 @@ def _speed(results: Sections) -> list[Row]:
     inference, training, kernels, bfloat16, operators = (
         results.get(section, {}) for section in ("inference", "training", "kernels", "bfloat16", "operators")
     )
+    sweep = results.get("operator-sweep", {})
     peak_shares = {name: race.share_of("peak") for name, race in kernels.items() if "executor" in race.seconds}
     return [
         at_least("inferenceModel / fastest peer", ratios(inference, "executor", PEERS), 1.45, floor=1.05),
@@ -32,7 +34,9 @@ def _speed(results: Sections) -> list[Row]:
         at_least("torch.compile / Inductor, training", ratios(training, "compile", ["inductor"]), 1.6, floor=1.1),
         at_least("Large kernels / the vector unit's FMA peak", peak_shares, 0.9, floor=0.85),
         at_least("bfloat16 / fastest peer in bfloat16", ratios(bfloat16, "executor", PEERS), 1.3, floor=1),
-        at_least("Single operators / eager", against_eager(operators), 0.9, floor=0.9),
+        at_least("Single operators / eager", operator_sweep.ratios(sweep), 0.9, floor=0.9),
+        at_least("The same, their kernels alone", operator_sweep.ratios(sweep, "kernels"), 0.9, floor=0.9),
+        at_least("Chosen operators, at models' shapes / eager", against_eager(operators), 0.9, floor=0.9),
     ]
 
 
