@@ -72,6 +72,8 @@ def samples_of(op: Any) -> list[Call]:
 
 def grown(sample: Call) -> Call | None:
     """The sample at a realistic size, by the first way of growing it that eager accepts."""
+    if sample.kwargs.get("unsafe"):  # eager would trust the grown indices, and crash
+        return None
     results = tensors_in(sample())
     for growth in _growths(sample, [x.shape for x in sample.tensors + results]):
         if call := _large_enough(sample, growth):

@@ -99,11 +99,15 @@ def _check(ours: Any, call: Call, is_uninitialized: bool) -> None:
     from tests.oracle import assert_same
 
     random_state = torch.get_rng_state()
-    ours, eagers = tensors_in(ours), tensors_in(call.map_tensors(torch.clone)())
+    ours, eagers = _real_tensors(ours), _real_tensors(call.map_tensors(torch.clone)())
     if is_uninitialized or not torch.equal(random_state, torch.get_rng_state()):
         assert_same(*([f"{x.dtype}{x.shape}" for x in side] for side in (ours, eagers)))
     else:
-        assert_same(ours, eagers, referee=lambda: tensors_in(call.map_tensors(lambda x: widened(x).clone())()))
+        assert_same(ours, eagers, referee=lambda: _real_tensors(call.map_tensors(lambda x: widened(x).clone())()))
+
+
+def _real_tensors(result: Any) -> list[torch.Tensor]:
+    return [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in tensors_in(result)]
 
 
 def _take_turns(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
