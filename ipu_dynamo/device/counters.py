@@ -23,7 +23,8 @@ class Traffic:
 class KernelTime:
     kernel: RunKernel
     runs: int
-    seconds: float  # over all runs
+    seconds: float  # over all runs. Crews that run side by side each have their share of a second
+    mean_seconds: float  # from the start of a run to its end
     first_start: float
     flops: int  # these two are of one run, at this call's sizes
     bytes: int

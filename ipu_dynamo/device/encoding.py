@@ -10,6 +10,8 @@ import numpy as np
 from ipu_dynamo.ir import program as p
 from ipu_dynamo.ir.program import Operand
 
+TIMER_WORDS = 4
+
 
 class Op(IntEnum):
     """Each instruction is its number and then the words named here. An operand takes two words."""
@@ -22,11 +24,27 @@ class Op(IntEnum):
     # Registers of address, stamp, first cursor and tensor; rows, columns, chunk bytes operand, replicas, their columns.
     NEXT_CHUNK = 5
     STAMP = 6  # register and offset that give the register to write the time to
-    TIME = 7  # first of three registers: the time since the last TIME, summed; a count; when that first began
+    # First of four registers: the time since the last TIME, summed; that over the crews; a count; when it first began.
+    TIME = 7
     PAUSE_IF_DUE = 8
     HOST = 9  # number of the host call
     END = 10
     NEXT_SIZES = 11  # how many, their registers
+    SIDE_BY_SIDE = 12  # the words of `Block`, each saved variable's offset and bytes, the body, END
+
+
+class Block(IntEnum):
+    """The words of a SIDE_BY_SIDE instruction, after its number."""
+
+    TARGET = 1
+    REPLICAS = 2
+    REGISTERS = 3  # how many a crew copies from the call's
+    FAILURES = 4  # first of two registers for each replica
+    STATE_BYTES = 5
+    PRIVATE_BYTES = 6
+    CREW_BYTES = 7
+    SAVED_AT = 8
+    SAVED_VARIABLES = 9
 
 
 class Encoding:
@@ -37,15 +55,16 @@ class Encoding:
         self.host_calls: list[p.HostCall] = []
         self.register_count = program.register_count
         self._stamp_at = [self._reserve(1) for _ in program.streams]
-        self._untimed = self._reserve(3)
+        self._untimed = self._reserve(TIMER_WORDS)
+        kernels = [step for step in p.walk(steps) if isinstance(step, p.RunKernel)] if timed else []
+        self.timers = {kernel: self._reserve(TIMER_WORDS) for kernel in kernels}
+        self.crew_counters = range(self._untimed, self.register_count)  # a crew has no registers beyond these
+        self._failures = self._reserve(2 * program.replicas if program.crews else 0)
         # Each stream has a cursor for each replica, and a start and an end time for each chunk.
         self.cursors = [self._reserve(program.replicas) for _ in program.streams]
-        # When timed, each kernel has its total nanoseconds, its number of runs and the time of its first start.
-        kernels = [step for step in p.walk(steps) if isinstance(step, p.RunKernel)] if timed else []
-        self.timers = {kernel: self._reserve(3) for kernel in kernels}
         self.counters = range(self._untimed, self.register_count)  # zeroed before each call
         self.stamps = [self._reserve(2 * stream.length * program.replicas) for stream in program.streams]
-        self.is_parallel = any(
+        self.is_parallel = program.crews > 1 or any(
             isinstance(step, p.RunKernel) and min(step.tiles, step.shares) > Operand(p.ZERO, 1)
             for step in p.walk(steps)
         )
@@ -83,6 +102,8 @@ class Encoding:
                     self._transfer(step)
                 case p.Repeat():
                     self._repeat(step.counter, step.count, step.body, pause=step.interruptible)
+                case p.EachReplica(side_by_side=True):
+                    self._side_by_side(step)
                 case p.EachReplica():
                     self._each_replica(step.body)
                 case p.Collective():
@@ -134,6 +155,15 @@ class Encoding:
         self._add(Op.JUMP, top)
         for jump in self._breaks.pop():
             self._land(jump)
+
+    def _side_by_side(self, step: p.EachReplica) -> None:
+        program = self.program
+        start = self._add(Op.SIDE_BY_SIDE, 0, program.replicas, program.register_count, self._failures)
+        self._add(program.state_bytes, program.private_bytes, program.crew_bytes, program.saved_at, len(step.saved))
+        self._add(*(word for variable in step.saved for word in variable))
+        self._steps(step.body)
+        self._add(Op.END)
+        self._land(start)
 
     def _each_replica(self, body: Sequence[p.Step]) -> None:
         """Outside this loop, the registers point at replica 0."""

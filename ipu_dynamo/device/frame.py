@@ -10,9 +10,11 @@ import torch
 
 from ipu_dynamo.device import threads
 from ipu_dynamo.device.counters import HostCallTime, KernelTime
-from ipu_dynamo.device.encoding import Encoding
+from ipu_dynamo.device.encoding import TIMER_WORDS, Encoding
 from ipu_dynamo.device.memory import ARENAS, tensor_at
-from ipu_dynamo.device.runner import LINE, Slot, Stop, runner
+from ipu_dynamo.device.native.frames import Slot, Stop
+from ipu_dynamo.device.native.quotas import LINE
+from ipu_dynamo.device.runner import runner
 from ipu_dynamo.ir import program as p
 
 _NANOSECOND = 1e-9
@@ -32,6 +34,7 @@ class Frame:
         self._pack_arguments = struct.Struct(f"{1 + self.program.host_tensors}q").pack_into
         self._enter = runner().enter
         self._quotas = _aligned_words(0)
+        self._crews: list[np.ndarray] = []
         self._table = np.empty(0)
         self._is_in_arena = np.isin(list(self.program.sizes), self.program.arena_registers)
         self._private_bytes = self.program.private_bytes * self.program.replicas
@@ -49,6 +52,7 @@ class Frame:
         words[Slot.CLOCK_GETTIME], words[Slot.SCHED_YIELD] = map(threads.c_function, ("clock_gettime", "sched_yield"))
         words[Slot.PARALLEL], words[Slot.THREAD_NUMBER], words[Slot.TEAM_SIZE] = threads.pool()
         words[Slot.FIRST_COUNTER], words[Slot.LAST_COUNTER] = encoding.counters.start, encoding.counters.stop
+        words[Slot.CALL_REGISTERS], words[Slot.ABREAST] = self._memory[_REGISTERS:].ctypes.data, 1
 
     def run(self, addresses: Sequence[int], sizes: Sequence[int] | np.ndarray, seed: int) -> None:
         """`sizes` holds the arena's bytes, a thread's scratch bytes and then the values of the program's sizes.
@@ -82,6 +86,27 @@ class Frame:
         if len(self._quotas) < team * LINE:
             self._quotas = _aligned_words(team * LINE)
             self._words[Slot.QUOTAS] = self._quotas.ctypes.data
+        if self.program.crews:
+            self._form_crews(min(self.program.crews, team), team)
+
+    def _form_crews(self, count: int, team: int) -> None:
+        self._crews = [self._crew_frame(members=-(-team // count)) for _ in range(count)]
+        self._crew_addresses = np.array([crew.ctypes.data for crew in self._crews], dtype=np.int64)
+        self._replica_quotas = _aligned_words(count * LINE)
+        words = self._words
+        words[Slot.CREWS], words[Slot.CREW_FRAMES] = count, self._crew_addresses.ctypes.data
+        words[Slot.REPLICA_QUOTAS] = self._replica_quotas.ctypes.data
+
+    def _crew_frame(self, members: int) -> np.ndarray:
+        """Its members' quotas follow its registers."""
+        counters = self.encoding.crew_counters
+        lines = -(-(_REGISTERS + counters.stop) // LINE)
+        frame = _aligned_words((lines + members) * LINE)
+        for slot in (Slot.CODE, Slot.CLOCK_GETTIME, Slot.SCHED_YIELD, Slot.CALL_REGISTERS):
+            frame[slot] = self._words[slot]
+        frame[Slot.FIRST_COUNTER], frame[Slot.LAST_COUNTER] = counters.start, counters.stop
+        frame[Slot.QUOTAS] = frame[lines * LINE :].ctypes.data
+        return frame
 
     def _set_registers(self, arena: int) -> None:
         words, registers = self._words, self._words[_REGISTERS:]
@@ -154,13 +179,18 @@ class Frame:
         times = [time * _NANOSECOND for time in self._words[first : first + 2 * count]]
         return list(zip(times[::2], times[1::2]))
 
+    def kernels_run(self) -> int:
+        return sum(int(frame[Slot.KERNELS_RUN]) for frame in (self._memory, *self._crews))
+
     def kernel_times(self) -> list[KernelTime]:
-        times = []
+        times, frames = [], [frame[_REGISTERS:].data for frame in (self._memory, *self._crews)]
         for kernel, register in self.encoding.timers.items():
-            spent, runs, first = self._words[_REGISTERS + register : _REGISTERS + register + 3]
-            if runs:
-                counts = self.value(kernel.flops), self.value(kernel.bytes)
-                times.append(KernelTime(kernel, runs, spent * _NANOSECOND, first * _NANOSECOND, *counts))
+            timers = [frame[register : register + TIMER_WORDS] for frame in frames]
+            spent, share, runs, firsts = zip(*timers)
+            if count := sum(runs):
+                # The first start is always the same crew's where it can be, so that kernels start in their order.
+                seconds = (_NANOSECOND * time for time in (sum(share), sum(spent) / count, next(filter(None, firsts))))
+                times.append(KernelTime(kernel, count, *seconds, self.value(kernel.flops), self.value(kernel.bytes)))
         return times
 
 

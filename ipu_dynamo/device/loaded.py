@@ -10,8 +10,8 @@ from ipu_dynamo.device.counters import LISTENERS, CallRecord, Traffic
 from ipu_dynamo.device.encoding import Encoding
 from ipu_dynamo.device.frame import Frame
 from ipu_dynamo.device.memory import ARENAS, Pages
+from ipu_dynamo.device.native.frames import Slot
 from ipu_dynamo.device.plain import as_plain
-from ipu_dynamo.device.runner import Slot
 from ipu_dynamo.device.weights import Weight, make_resident
 from ipu_dynamo.ir import program as p
 from ipu_dynamo.torch_internals import profiler_is_on
@@ -93,7 +93,7 @@ class LoadedProgram:
             end=frame.seconds(Slot.STOPPED),
             threads=frame.slot(Slot.TEAM),
             native_calls=frame.native_calls,
-            kernels_run=frame.slot(Slot.KERNELS_RUN),
+            kernels_run=frame.kernels_run(),
             traffic=traffic,
             host_calls=list(frame.host_calls),
             kernel_times=frame.kernel_times(),

@@ -16,15 +16,16 @@ from ipu_dynamo.ir.bounds import Bounds
 from ipu_dynamo.ir.plan import Stream
 
 ZERO = 0
-ARENA = 1  # temporaries, which replicas use in turn
+ARENA = 1  # temporaries
 SHARED = 2  # the state that all replicas share
 STATE = 3  # the running replica's state
 PRIVATE = 4  # the running replica's temporaries that live across a collective
 REPLICA = 5
 ROUNDS = 6  # the rows of the call's table of sizes
 TABLE = 7  # the address of the next one
-SEED = 8
-FIRST_FREE_REGISTER = 9
+CREW_ARENA = 8  # the running crew's part of the arena
+SEED = 9
+FIRST_FREE_REGISTER = 10
 LARGEST_SIZE = 2**63 - 1
 CYCLES_PER_SHARE = 3000  # about twice what it costs to hand work to another thread and wait for it
 
@@ -127,9 +128,12 @@ class BreakUnless:
 
 @dataclass(frozen=True, eq=False)
 class EachReplica:
-    """Run the body on one replica after another."""
+    """Run the body on one replica after another, or on several at once, each by a crew of the threads."""
 
     body: Sequence[Step]
+    side_by_side: bool = False
+    # The offset and bytes of each state variable that a replica saves first. It is put back if an earlier one fails.
+    saved: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -245,6 +249,9 @@ class Program:
     shared_bytes: int = 0
     state_bytes: int = 0  # for each replica
     private_bytes: int = 0  # for each replica
+    saved_at: int = 0  # the offset in those bytes of the state that it saves
+    crews: int = 0  # the most that run side by side
+    crew_bytes: int = 0  # for each crew, at the start of the arena
     arena_bytes: Size = 0
     scratch_bytes: Size = 0  # for each thread
 
@@ -321,7 +328,9 @@ def _heading(step: Step) -> str:
             return f"{'if' if isinstance(step, Branch) else 'break unless'} *{step.condition}"
         case HostCall():
             return f"host {step.name}"
-    return "each replica:" if isinstance(step, EachReplica) else "collective:"
+        case EachReplica():
+            return "each replica, side by side:" if step.side_by_side else "each replica:"
+    return "collective:"
 
 
 def _lines(steps: Sequence[Step], indent: str) -> Iterator[str]:

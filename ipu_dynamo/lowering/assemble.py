@@ -21,6 +21,7 @@ from ipu_dynamo.lowering import tasks as w
 from ipu_dynamo.lowering.kernels.launch import Argument, KernelCompiler
 from ipu_dynamo.lowering.schedule import memory
 from ipu_dynamo.lowering.schedule.block import schedule
+from ipu_dynamo.lowering.schedule.crews import Staffing, blocks_in, saved_bytes, state_to_save
 from ipu_dynamo.lowering.schedule.forms import FormRecipe, Preparation, looking_up_in_panels, preparations
 from ipu_dynamo.lowering.schedule.replicas import in_turns
 from ipu_dynamo.lowering.tensors.context import Lowering
@@ -35,6 +36,7 @@ def assemble(
     state: Mapping[str, w.View] = {},
     shared: frozenset[str] = frozenset(),
     streams: Mapping[Stream, w.View] = {},
+    crews: int = 1,
 ) -> p.Program:
     """`host_buffers` are in the order in which a call passes their addresses. `streams` has the chunk of each."""
     tasks = looking_up_in_panels(tasks, lowering.packed, _buffers_of(lowering.preparation) & _buffers_of(tasks))
@@ -48,7 +50,9 @@ def assemble(
             assembler.place_form(preparation)
         for stream, chunk in streams.items():
             assembler.add_stream(stream, chunk)
-        program = assembler.finish(in_turns(tasks) if lowering.replicas > 1 else tasks)
+        if lowering.replicas > 1:
+            tasks = Staffing(lowering.target, lowering.replicas, tuple(streams)).with_crews(in_turns(tasks), crews)
+        program = assembler.finish(tasks)
     debug.show("program", lambda: program)
     return program
 
@@ -79,6 +83,7 @@ class _Assembler:
         self.registers: dict[Index, int] = {w.REPLICA.index: p.REPLICA, w.SEED.index: p.SEED, w.ROUNDS.index: p.ROUNDS}
         self.counters = {w.REPLICA, w.SEED}  # the symbols that the runner sets
         self.scratch_sizes: list[Index] = []
+        self.threads = lowering.target.threads  # that run the steps being assembled
         self._weight_names = {view.buffer: name for name, view in lowering.weights.items()}
         self._digests: dict[FormRecipe, str] = {}
 
@@ -161,13 +166,27 @@ class _Assembler:
         offsets, private_bytes = memory.place(private)
         if not isinstance(private_bytes, int):
             raise CompileError("Replicas cannot share a program that has run-time sizes.")
-        self.program.private_bytes = private_bytes
+        blocks = [block for block in blocks_in(tasks) if block.crews > 1]
+        self.program.saved_at = private_bytes
+        self.program.private_bytes = private_bytes + max(map(saved_bytes, blocks), default=0)
         self.addresses |= {buffer: Operand(p.PRIVATE, typical(offset)) for buffer, offset in offsets.items()}
 
-        offsets, arena_bytes = memory.place({buffer: span for buffer, span in spans.items() if buffer not in private})
+        start = self._place_for_crews(blocks, spans)
+        offsets, arena_bytes = memory.place({b: span for b, span in spans.items() if b not in self.addresses})
         for buffer, offset in offsets.items():
+            offset += start
             self.addresses[buffer] = Operand(p.ARENA, offset) if isinstance(offset, int) else self._in_arena(offset)
-        return arena_bytes
+        return start + arena_bytes
+
+    def _place_for_crews(self, blocks: Sequence[w.EachReplicaWork], spans: Mapping[Buffer, memory.Lifetime]) -> int:
+        """Give each crew its own copy of the blocks' temporaries, and return the bytes of all the copies."""
+        own = {b for block in blocks for b in block.buffers() if b.kind != w.MEETING and b not in self.addresses}
+        offsets, size = memory.place({buffer: span for buffer, span in spans.items() if buffer in own})
+        self.addresses |= {buffer: Operand(p.CREW_ARENA, typical(offset)) for buffer, offset in offsets.items()}
+        program = self.program
+        program.crews = max((block.crews for block in blocks), default=0)
+        program.crew_bytes = typical(round_up(size, _PAGE))
+        return program.crews * program.crew_bytes
 
     def _in_arena(self, offset: Index) -> Operand:
         key = offset + Symbol("arena").index
@@ -218,7 +237,7 @@ class _Assembler:
             case w.CollectiveWork():
                 return p.Collective(self.steps(work.body))
             case w.EachReplicaWork():
-                return p.EachReplica(self.steps(work.body))
+                return self._side_by_side(work) if work.crews > 1 else p.EachReplica(self.steps(work.body))
         assert isinstance(work, w.HostWork)
         arguments = tuple(
             self._tensor(item) if isinstance(item, w.View) else self.size(item) for item in work.arguments
@@ -226,6 +245,12 @@ class _Assembler:
         return p.HostCall(
             work.name, work.function, arguments, tuple(map(self._tensor, work.results)), work.source, origin
         )
+
+    def _side_by_side(self, block: w.EachReplicaWork) -> p.EachReplica:
+        team, self.threads = self.threads, self.threads // block.crews
+        body, self.threads = self.steps(block.body), team
+        saved = sorted((self.addresses[b].offset, typical(memory.size_in_bytes(b))) for b in state_to_save(block))
+        return p.EachReplica(body, True, tuple(saved))
 
     def _require_exact_indices(self, work: w.KernelWork) -> None:
         """Sums and products of int64 may wrap around on their way to an address. Only what is divided must fit."""
@@ -238,7 +263,7 @@ class _Assembler:
 
     def _kernel(self, work: w.KernelWork, origin: p.Origin) -> p.RunKernel:
         self._require_exact_indices(work)
-        kernel, arguments = self.kernels.compile(work)
+        kernel, arguments = self.kernels.compile(work, self.threads)
         self.scratch_sizes.append(kernel.scratch_bytes)
         return p.RunKernel(
             kernel.code,

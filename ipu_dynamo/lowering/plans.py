@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import fx
 
 from ipu_dynamo.codegen.loops.indices import Shape, Symbol
-from ipu_dynamo.codegen.target import current_target
+from ipu_dynamo.codegen.target import Cpu, current_target
 from ipu_dynamo.errors import CompileError
 from ipu_dynamo.ir import plan as p
 from ipu_dynamo.ir.bounds import Bounds
@@ -19,6 +20,8 @@ from ipu_dynamo.lowering import tasks as w
 from ipu_dynamo.lowering.assemble import assemble
 from ipu_dynamo.lowering.graph import lower_graph, write_back
 from ipu_dynamo.lowering.schedule.block import close_block, open_block
+from ipu_dynamo.lowering.schedule.crews import Staffing
+from ipu_dynamo.lowering.schedule.replicas import in_turns
 from ipu_dynamo.lowering.schedule.streams import mapped_variables
 from ipu_dynamo.lowering.tensors.context import Lowering
 from ipu_dynamo.lowering.tensors.lazy import stored
@@ -32,29 +35,46 @@ def lower_plan(
     bounds: Mapping[str, Bounds | None],
 ) -> Program:
     """`graphs` are the optimized ones, `orders` the layouts chosen for state, and `bounds` those of frozen state."""
-    lowering = Lowering(current_target(), plan.replicas, allows_reduced_precision())
-    with lowering.active():
-        state = {}
-        for name, each in plan.state.items():
-            if each.frozen and (each.shared or plan.replicas == 1):
-                view = lowering.allocate(tuple(each.shape), each.dtype, kind=w.STATE)
-                lowering.add_weight(name, view, bounds.get(name))
-            else:
-                state[name] = lowering.allocate(tuple(each.shape), each.dtype, orders.get(name), w.STATE)
-        planner = _PlanLowering(lowering, plan, graphs, state | lowering.weights)
-        tasks = planner.tasks(plan.steps)
-        shared = frozenset(name for name, each in plan.state.items() if each.shared)
-        hosts = [view.buffer.with_(name=f"stream{n}") for n, view in enumerate(planner.chunks.values())]
-        program = assemble(lowering, tasks, hosts, state, shared, planner.chunks)
+    target, crews = current_target(), 1
+    planner = _PlanLowering(plan, graphs, orders, bounds, target)
+    if plan.replicas > 1 and target.threads > 1 and not plan.symbols:
+        crews, threads = Staffing(target, plan.replicas, tuple(planner.chunks)).choose(in_turns(planner.all_tasks))
+        if threads != target.threads:  # rules cut products up for the threads, so they must run again
+            planner = _PlanLowering(plan, graphs, orders, bounds, replace(target, threads=threads))
+            planner.lowering.target = target
+    shared = frozenset(name for name, each in plan.state.items() if each.shared)
+    hosts = [view.buffer.with_(name=f"stream{n}") for n, view in enumerate(planner.chunks.values())]
+    with planner.lowering.active():
+        program = assemble(planner.lowering, planner.all_tasks, hosts, planner.state, shared, planner.chunks, crews)
     program.symbols, program.condition = tuple(map(symbol_name, plan.symbols)), condition_on(plan.symbols)
     return program
 
 
 class _PlanLowering:
     def __init__(
-        self, lowering: Lowering, plan: p.Plan, graphs: Mapping[p.Compute, fx.GraphModule], state: Mapping[str, w.View]
+        self,
+        plan: p.Plan,
+        graphs: Mapping[p.Compute, fx.GraphModule],
+        orders: Mapping[str, Sequence[int]],
+        bounds: Mapping[str, Bounds | None],
+        target: Cpu,
     ) -> None:
-        self.lowering, self.plan, self.graphs, self.variables = lowering, plan, graphs, dict(state)
+        self.plan, self.graphs = plan, graphs
+        self.lowering = lowering = Lowering(target, plan.replicas, allows_reduced_precision())
+        self.state: dict[str, w.View] = {}
+        for name, each in plan.state.items():
+            if each.frozen and (each.shared or plan.replicas == 1):
+                view = lowering.allocate(tuple(each.shape), each.dtype, kind=w.STATE)
+                lowering.add_weight(name, view, bounds.get(name))
+            else:
+                self.state[name] = lowering.allocate(tuple(each.shape), each.dtype, orders.get(name), w.STATE)
+        self.variables = self.state | lowering.weights
+        with lowering.active():
+            self._map_streams()
+            self.all_tasks = self.tasks(plan.steps)
+
+    def _map_streams(self) -> None:
+        plan = self.plan
         transfers = [step for step in p.walk(plan.steps) if isinstance(step, (p.Receive, p.Send))]
         streams = dict.fromkeys(transfer.stream for transfer in transfers)
         # The device keeps each of these buffers' addresses at its stream's current chunk.

@@ -188,7 +188,7 @@ class CollectiveWork(Compound):
 
 
 class EachReplicaWork(Compound):
-    pass
+    crews: int = 1  # that run replicas side by side
 
 
 class TransferWork(Compound):

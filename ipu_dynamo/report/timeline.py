@@ -66,8 +66,7 @@ class _Events:
             "number": number,
             "span": span(call.start, call.end - call.start),
             "kernels": [
-                [rows[timed.kernel], *span(timed.first_start, timed.seconds / timed.runs)]
-                for timed in call.kernel_times
+                [rows[timed.kernel], *span(timed.first_start, timed.mean_seconds)] for timed in call.kernel_times
             ],
             "host_calls": [[rows[host.call], *span(host.start, host.end - host.start)] for host in call.host_calls],
             "transfers": [

@@ -15,6 +15,8 @@ from ipu_dynamo.codegen.llvm.objects import object_code
 from ipu_dynamo.codegen.loops.builder import Kernel
 from ipu_dynamo.codegen.loops.expressions import function
 from ipu_dynamo.codegen.target import Cpu, current_target
+from ipu_dynamo.device.native.crews import replica_routine
+from ipu_dynamo.device.native.leader import walk_routine
 from ipu_dynamo.device.runner import entry_kernel, work_kernel
 from ipu_dynamo.lowering.kernels.gemm.matrix_unit.right import PanelFormat, edge_routine, splitting_routine
 from ipu_dynamo.lowering.kernels.gemm.matrix_unit.tile import multiply_routine
@@ -142,8 +144,9 @@ def test_kernels_compile_for_other_cpus_and_need_no_runtime_library(target):
         _multiply_routine(shape, torch.float32, torch.float16, True, True, (4, 3, 2, 1)),
         _dot_routine(shape, *[torch.float32] * 2, (4, 1)),
     )
-    for kernel in (*routines, mixed_types(target.lanes()), work_kernel(), entry_kernel()):
-        object_file = object_code(emit_module(kernel, target, link=None), target)
+    runner = work_kernel(), entry_kernel(), walk_routine(), replica_routine()
+    for kernel in (*routines, mixed_types(target.lanes()), *runner):
+        object_file = object_code(emit_module(kernel, target, link=lambda routine: f"routine{id(routine)}"), target)
         assert object_file[18] == (0xB7 if target.triple.startswith("aarch64") else 0x3E)  # ELF's machine field
         assert not any(name in object_file for name in (b"__trunc", b"__extend", b"__aarch64_", b"__gnu_"))
 

@@ -21,13 +21,6 @@ def layer(variables):
     return (variables["x"] @ variables["w"]).softmax(-1).sum(0)
 
 
-@pytest.fixture
-def team():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def test_any_number_of_threads_gives_the_same_bits(team):
     team(64)
     w, x = torch.randn(300, 500) / 17, torch.randn(1, 700, 300)

@@ -1,4 +1,4 @@
-"""Run replicas in turn, each from one collective to the next."""
+"""Cut the tasks into blocks that each replica runs on its own, from one collective to the next."""
 
 from collections.abc import Sequence
 from itertools import groupby

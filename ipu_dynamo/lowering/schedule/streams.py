@@ -14,7 +14,7 @@ def mapped_variables(plan: Plan) -> dict[str, Receive | Send]:
     writes.update(name for step in steps if isinstance(step, Compute) for name in step.writes)
 
     def is_mappable(transfer: Receive | Send) -> bool:
-        # Replicas take turns, and a chunk's address is that of the last one to have had its turn.
+        # A chunk's address is one replica's, and does not last past a collective.
         alone = plan.replicas == 1 and uses[transfer.stream] == 1
         has_one_writer = writes[transfer.variable] == 1 or transfer.stream.in_place
         return transfer.stream.mapped and alone and has_one_writer and transfer.variable not in plan.state

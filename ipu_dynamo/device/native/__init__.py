@@ -1,0 +1,1 @@
+"""The parts of the runner, written in the loop IR."""
