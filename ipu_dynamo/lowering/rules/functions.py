@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 _SAME_NAME = (
     *("exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh"),
-    *("tanh", "asinh", "acosh", "atanh", "erf", "erfc", "hypot", "lgamma", "log2", "log10"),
+    *("tanh", "asinh", "acosh", "atanh", "erf", "erfc", "hypot", "lgamma", "log2", "log10", "sigmoid"),
 )
 for _name in _SAME_NAME:
     elementwise(getattr(aten, _name))(functools.partial(function, _name))
@@ -84,20 +84,14 @@ def hardtanh_backward(gradient: Expr, x: Expr, low: Expr, high: Expr) -> Expr:
     return where((x > low) & (x < high), gradient, 0)
 
 
-@elementwise(aten.sigmoid)
-def sigmoid(x: Expr) -> Expr:
-    return 1.0 / (function("exp", -x) + 1.0)
-
-
 @elementwise(aten.silu)
 def silu(x: Expr) -> Expr:
-    return x / (function("exp", -x) + 1.0)
+    return x * function("sigmoid", x)
 
 
 @elementwise(aten.silu_backward)
 def silu_backward(gradient: Expr, x: Expr) -> Expr:
-    gate = sigmoid(x)
-    return gradient * gate * fma(x, 1.0 - gate, 1.0)
+    return gradient * fma(x, function("sigmoid_slope", x), function("sigmoid", x))
 
 
 @elementwise(aten.elu)
@@ -105,23 +99,27 @@ def elu(x: Expr, alpha: Expr | float = 1.0, scale: Expr | float = 1.0, input_sca
     return where(x > 0, x, function("expm1", x * input_scale) * alpha) * scale
 
 
-_TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+# The approximate GELU's gate, `(1 + tanh(u)) / 2`, is the sigmoid of `2 u`.
+_GATE_SCALE, _GATE_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+_GATE_CLOSED = -8.0  # below it the gate is zero, as in eager, and not a slow subnormal
 
 
-def _tanh_gate(x: Expr) -> Expr:
-    return function("tanh", fma(x * x, _TANH_SCALE * _TANH_CUBIC, _TANH_SCALE) * x)
+def _gate_logit(x: Expr) -> Expr:
+    return fma(x * x, _GATE_SCALE * _GATE_CUBIC, _GATE_SCALE) * x
 
 
 @elementwise(aten.gelu)
 def gelu(x: Expr, approximate: str = "none") -> Expr:
-    return x * (fma(_tanh_gate(x), 0.5, 0.5) if approximate == "tanh" else function("normal_cdf", x))
+    if approximate == "tanh":
+        return x * where(x < _GATE_CLOSED, 0.0, function("sigmoid", _gate_logit(x)))
+    return x * function("normal_cdf", x)
 
 
 @elementwise(aten.gelu_backward)
 def gelu_backward(gradient: Expr, x: Expr, approximate: str = "none") -> Expr:
     if approximate == "tanh":
-        gate = _tanh_gate(x)
-        slope = fma(x * x, 3 * _TANH_SCALE * _TANH_CUBIC, _TANH_SCALE)
-        return gradient * fma(x * 0.5 * fma(-gate, gate, 1.0), slope, fma(gate, 0.5, 0.5))
-    density = function("exp_of_nonpositive", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
-    return gradient * fma(x, density, function("normal_cdf", x))
+        gate, slope = (
+            where(x < _GATE_CLOSED, 0.0, function(name, _gate_logit(x))) for name in ("sigmoid", "sigmoid_slope")
+        )
+        return gradient * fma(x * slope, fma(x * x, 3 * _GATE_SCALE * _GATE_CUBIC, _GATE_SCALE), gate)
+    return gradient * fma(x * (1 / math.sqrt(2 * math.pi)), function("bell", x), function("normal_cdf", x))

@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+
+aten = torch.ops.aten
 
 IN_BOTH_TYPES = ["exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "sigmoid"]
 IN_FLOAT32 = ["exp2", "log2", "log10", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]
@@ -22,6 +25,32 @@ def test_elementary_functions_are_within_four_ulp(name, dtype, run_guarded):
     exact = getattr(torch, name)(x.double())
     exact = exact.where(exact.abs() <= limits.max, exact * torch.inf)
     torch.testing.assert_close(ours.double(), exact, rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["silu", "gelu", "approximate_gelu"])
+def test_activations_and_their_gradients_are_within_two_ulp_of_one_or_of_their_size(name, dtype, run_guarded):
+    options = {"approximate": "tanh"} if name == "approximate_gelu" else {}
+    forward, backward = (F.silu, aten.silu_backward) if name == "silu" else (F.gelu, aten.gelu_backward)
+
+    def both(x):
+        return forward(x, **options), backward(torch.ones_like(x), x, **options)
+
+    far = torch.logspace(1, 12, 200)
+    special = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan])
+    x = torch.cat([torch.linspace(-20, 20, 40_001), torch.randn(20_000), far, -far, special]).to(dtype)
+    results, _ = run_guarded(both, x)
+    tolerance = 2 * torch.finfo(dtype).eps if dtype == torch.float32 else 1e-14  # eager's own float64 errs that much
+    for ours, exact in zip(results, both(x.double())):
+        torch.testing.assert_close(ours.double(), exact, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def test_gates_stay_within_their_limits_and_reach_them(run_guarded):
+    x = torch.cat([torch.tensor([0.0]), torch.linspace(0, 20, 100_000), torch.tensor([1e30, torch.inf])])
+    (sigmoid, tanh), _ = run_guarded(lambda x: (x.sigmoid(), x.tanh()), torch.stack([x, -x]))
+    assert sigmoid.min() >= 0 and sigmoid.max() <= 1 and tanh.abs().max() <= 1
+    assert sigmoid[:, [0, -2, -1]].tolist() == [[0.5, 1, 1], [0.5, 0, 0]] and tanh[0, -2:].tolist() == [1, 1]
+    assert torch.equal(tanh[1].view(torch.int32), tanh[0].neg().view(torch.int32))
 
 
 @pytest.mark.parametrize("name", ["tan", "erfc", "erfinv", "lgamma", "digamma"])

@@ -5,13 +5,21 @@ A function that is not here calls C's math library lane by lane.
 
 import torch
 
-from ipu_dynamo.codegen.loops.elementary import bfloat16, complex_numbers, derived, float32, float64, widened
+from ipu_dynamo.codegen.loops.elementary import (
+    activations,
+    bfloat16,
+    complex_numbers,
+    derived,
+    float32,
+    float64,
+    widened,
+)
 from ipu_dynamo.codegen.loops.expressions import Apply, Expr, library_call
 
 __all__ = ["expansion_of"]
 
 _FUNCTIONS = {
-    torch.float32: float32.FUNCTIONS | widened.FUNCTIONS | derived.FUNCTIONS,
+    torch.float32: float32.FUNCTIONS | activations.FUNCTIONS | widened.FUNCTIONS | derived.FUNCTIONS,
     torch.float64: float64.FUNCTIONS | derived.FUNCTIONS,
 }
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ipu_dynamo.codegen.loops.expressions import Expr, apply, function, minimum, where
+from ipu_dynamo.codegen.loops.expressions import Expr, function, where
 
 _MODERATE = 40.0  # beyond it, e^x - 1 is e^x or -1
 
@@ -12,15 +12,10 @@ def _expm1(x: Expr) -> Expr:
     return where(x.eq(0.0), x, where(abs(x) < _MODERATE, function("expm1_of_moderate", x), function("exp", x) - 1.0))
 
 
-def _tanh(x: Expr) -> Expr:
-    grown = function("expm1_of_moderate", minimum(abs(x), _MODERATE / 2) * 2.0)
-    return apply("copysign", grown / (grown + 2.0), x)
-
-
 def _log1p(x: Expr) -> Expr:
     # The ratio makes up for the rounding of 1 + x.
     rounded = x + 1.0
     return where(rounded.eq(1.0) | x.eq(math.inf), x, function("log", rounded) * (x / (rounded - 1.0)))
 
 
-FUNCTIONS: dict[str, Callable[..., Expr]] = {"expm1": _expm1, "log1p": _log1p, "tanh": _tanh}
+FUNCTIONS: dict[str, Callable[..., Expr]] = {"expm1": _expm1, "log1p": _log1p}

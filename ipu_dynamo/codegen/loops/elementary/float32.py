@@ -27,11 +27,6 @@ _LOG = (0.333333317, -0.250008211, 0.200012267, -0.166233565, 0.142017625, -0.13
 _ERF = (0.128379166, -0.376126258, 0.112835851, -0.0268538119, 0.00518832756, -0.000801019252, 7.8538577e-05)
 # log2(erfc(x)) for 1 <= x <= 4
 _ERFC = (-0.000510294117, -1.62597513, -0.920764912, -0.148651597, 0.031458472, -0.00424096904, 0.000267727978)
-# log2(P(Z > x)) for 0 <= x <= 6
-_NORMAL_TAIL = (
-    *(-1.0, -1.15110759, -0.459180602, -0.0525981175, 0.00723318652),
-    *(-0.000281569449, -0.000121075436, 2.47183117e-05, -1.54068565e-06),
-)
 # (sin(r) / r - 1) / r^2 and cos(r), in r^2, for |r| <= pi / 4
 _SIN = (-0.166666542, 0.00833213149, -0.000195108381)
 _COS = (1.0, -0.499999997, 0.0416666207, -0.0013886678, 2.43822505e-05)
@@ -95,12 +90,6 @@ def _erf(x: Expr) -> Expr:
     return where(abs(x) > 1.0, apply("copysign", far, x), fma(polynomial(x * x, _ERF), x, x))
 
 
-def _normal_cdf(x: Expr) -> Expr:
-    """Accurate to 1e-7 in absolute terms, as `(1 + erf(x / sqrt(2))) / 2` is, at half the cost."""
-    tail = where(abs(x) > 6.0, 0.0, _exp2_of_moderate(polynomial(abs(x), _NORMAL_TAIL)))
-    return where(x > 0.0, 1.0 - tail, tail)
-
-
 def _sine(x: Expr, quarter_turns: int) -> Expr:
     wide = x.to(torch.float64)
     n = apply("rint", wide * (2 / math.pi))
@@ -119,6 +108,5 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "exp_of_nonpositive": _exp_of_nonpositive,
     "expm1_of_moderate": _expm1_of_moderate,
     "log": _log,
-    "normal_cdf": _normal_cdf,
     "sin": lambda x: _sine(x, 0),
 }

@@ -97,6 +97,15 @@ def erfc(x: Expr) -> Expr:
     return where(abs(x) < 0.5, 1.0 - _erf_near_zero(x), where(x < 0.0, 2.0 - _erfc_of_size(x), _erfc_of_size(x)))
 
 
+def _sigmoid(x: Expr) -> Expr:
+    return 1.0 / (exp(-x) + 1.0)
+
+
+def _tanh(x: Expr) -> Expr:
+    grown = expm1_of_moderate(minimum(abs(x), 20.0) * 2.0)
+    return apply("copysign", grown / (grown + 2.0), x)
+
+
 def sine(x: Expr, quarter_turns: int) -> Expr:
     shifted = fma(x, 2 / math.pi, _ROUNDER)
     r, quadrant = x, shifted.bits_as(torch.int64) + quarter_turns
@@ -109,6 +118,7 @@ def sine(x: Expr, quarter_turns: int) -> Expr:
 
 
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    "bell": lambda x: exp(x * x * -0.5),
     "cos": lambda x: sine(x, 1),
     "erf": _erf,
     "erfc": erfc,
@@ -117,5 +127,8 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "expm1_of_moderate": expm1_of_moderate,
     "log": log,
     "normal_cdf": lambda x: erfc(x * -math.sqrt(0.5)) * 0.5,
+    "sigmoid": _sigmoid,
+    "sigmoid_slope": lambda x: _sigmoid(x) * (1.0 - _sigmoid(x)),
     "sin": lambda x: sine(x, 0),
+    "tanh": _tanh,
 }
