@@ -26,6 +26,7 @@ _KINDS = {
     "ordered": "scatter",
     "routing": "scatter",
     "iteration": "iterative loop",
+    "guardedwinograd": "Winograd convolution",
     "tiletransform": "Winograd transform",
     "tiledresult": "Winograd transform",
 }

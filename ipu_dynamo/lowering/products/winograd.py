@@ -96,7 +96,7 @@ def tile_size(x: Lazy, outs: Index, windows: Sequence[Window], groups: int, reus
 
     best = min(_POINTS, key=cost)
     pixels = typical(x.shape[0] * product(w.outputs for w in windows))
-    direct = 9 * ins * outs * pixels / _direct_gain(pixels, ins, outs, x.dtype)
+    direct = 9 * ins * outs * pixels / direct_gain(pixels, ins, outs, x.dtype)
     return best if cost(best) * _LEAST_GAIN < direct else None
 
 
@@ -105,7 +105,7 @@ def _unit_gain(points: int, tiles: Index, ins: Index, outs: Index) -> float:
     return unit_costs.gain(sizes, unpaired_pieces(torch.float32), current().target)
 
 
-def _direct_gain(pixels: int, ins: int, outs: int, dtype: torch.dtype) -> float:
+def direct_gain(pixels: int, ins: int, outs: int, dtype: torch.dtype) -> float:
     """Over multiplying float32 in the vector unit."""
     target, is_paired = current().target, can_pair(ins, dtype)
     if is_paired and not target.has_matrix_unit:

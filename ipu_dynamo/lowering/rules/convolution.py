@@ -10,7 +10,14 @@ import torch
 
 from ipu_dynamo.codegen.loops.expressions import compute_type
 from ipu_dynamo.codegen.loops.indices import Index, Shape, ceil_divide, dot, product, typical
-from ipu_dynamo.lowering.products import narrow_groups, quantised, quantised_convolution, winograd, words
+from ipu_dynamo.lowering.products import (
+    guarded_winograd,
+    narrow_groups,
+    quantised,
+    quantised_convolution,
+    winograd,
+    words,
+)
 from ipu_dynamo.lowering.products.contract import contract
 from ipu_dynamo.lowering.products.window_product import WindowProduct, channels_second
 from ipu_dynamo.lowering.registry import READS_MEMORY, expected, lowers
@@ -52,6 +59,8 @@ def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], groups: Index) -
     is_reused = is_float and current().is_reused(weight.keep_unless_cheap().sample().leaves)
     if is_float and (size := winograd.tile_size(x, outs, windows, typical(groups), is_reused)):
         return channels_second(winograd.correlate(x, weight, windows, size))
+    if is_float and groups == 1 and (blocks := guarded_winograd.choose_blocks(x, weight, windows)):
+        return guarded_winograd.correlate(x, weight, windows, blocks)
     if narrow_groups.is_narrow(weight, groups, windows[-1].outputs):
         return narrow_groups.correlate(windows_of(with_halo(x, windows), windows), weight, groups)
     if groups == 1 and _has_few_outputs(weight, windows[-1]):

@@ -52,10 +52,12 @@ def test_winograd_where_it_is_allowed(batch, height, width, padding, check_kerne
     assert kinds(program).count("tiledresult") == 3
 
 
-def test_by_default_a_convolution_that_suits_winograd_is_summed_directly(check_kernel):
+def test_by_default_only_the_guarded_winograd_is_used(check_kernel, monkeypatch):
+    monkeypatch.setenv("IPU_DYNAMO_MATRIX_UNIT", "0")
     x, w = torch.randn(3, 128, 23, 18), torch.randn(192, 128, 3, 3)
     forward, both = with_gradients([1, 1], [1, 1], [1, 1], False, 1)
-    assert "tiledresult" not in kinds(check_kernel(both, x, w, torch.randn_like(forward(x, w))))
+    used = kinds(check_kernel(both, x, w, torch.randn_like(forward(x, w))))
+    assert (used.count("guardedwinograd"), used.count("tiledresult")) == (2, 0)
 
 
 @pytest.mark.parametrize("channels", [5, 64])

@@ -167,15 +167,15 @@ def _multiply_routine(
     cursor = k.variable(where(is_less(0, fetching), ahead, address_of(panel_buffer)))
     row_bytes = shape.columns * panel_dtype.itemsize
 
-    for number, first, height in each_tile(k, tiles, least, taller, heights):
-        tile = Tile(k, shape, left, panel, first, height)
-        advance = k.let(where(is_less(number, fetching), pace, 0))
-        for first_run, run_count, first_step, step_count in _each_stretch(k, (runs, steps), stretch):
-            tile.clear()
+    for first_run, run_count, first_step, step_count in _each_stretch(k, (runs, steps), stretch):
+        adds, turns = k.let(value_of(accumulate + first_run + first_step).ne(0)), k.pinned(step_count // _UNROLL)
+        for number, first, height in each_tile(k, tiles, least, taller, heights):
+            tile = Tile(k, shape, left, panel, first, height)
+            advance = k.let(where(is_less(number, fetching), pace, 0))
             with k.loop(first_run + run_count, first_run) as run:
                 tile.start_run(run, first_step)
                 depth = run * steps + first_step
-                rounds = step_count // _UNROLL if height >= shape.rows - 1 or height == 1 else 0
+                rounds = turns if height >= shape.rows - 1 or height == 1 else 0
                 if rounds != 0:
                     with k.loop(rounds) as turn:
                         tile.advance(depth + turn * _UNROLL, _UNROLL)
@@ -187,7 +187,7 @@ def _multiply_routine(
                                 k.call("prefetch", here + (FETCH_AHEAD + offset))
                 with k.loop(step_count, rounds * _UNROLL) as position:
                     tile.advance(depth + position, 1)
-            tile.finish(out, (value_of(accumulate + first_run + first_step)).ne(0))
+            tile.finish(out, adds)
     return k
 
 

@@ -118,6 +118,11 @@ def _cycles(shape: TileShape, rows: int, columns: int) -> float:
     return step * tiles * blocks_in(columns, shape.columns)
 
 
+def tile_cost(shape: TileShape, rows: int) -> float:
+    """Of one step of these rows, for each vector of columns, in multiplications."""
+    return _cycles(shape, rows, shape.columns) / shape.vectors
+
+
 def dot_tile(dtype: torch.dtype, target: Cpu) -> TileShape:
     return TileShape(min((target.registers - 1) // (DOT_COLUMNS + 1), 4), 1, target.lanes(dtype))
 
@@ -127,7 +132,11 @@ def choose_tiling(sizes: Sizes, reading: Reading, itemsize: int, target: Cpu) ->
     row_unit = math.lcm(shape.rows, shape.lanes) if reading.stages_left else shape.rows
     if mode == PACKED and sizes.fewest_rows is not None:
         sizes = replace(sizes, rows=_ROW_TILES * shape.rows)  # tuned for a large call
-    row_block = even_block(sizes.rows, LOCAL_ROWS if mode == LOCAL else _ROW_TILES * shape.rows, row_unit)
+    most_rows = LOCAL_ROWS if mode == LOCAL else _ROW_TILES * shape.rows
+    if mode == PACKED and sizes.runs == 1 and not reading.stages_left:
+        # Each cut of the depth is another pass over the sums, so up to half of the rows go before the depth is cut.
+        most_rows = int(min(max(l2 * _LEFT_SHARE / sizes.steps, most_rows / 2), most_rows))
+    row_block = even_block(sizes.rows, most_rows, row_unit)
     rows = min(row_block, sizes.rows)
 
     deepest = min(l2 * _LEFT_SHARE / rows, l2 * _PANEL_SHARE / shape.columns if rows > shape.rows else math.inf)

@@ -1,0 +1,126 @@
+"""Which convolutions gain by the guarded Winograd kernel, how they are cut up for it, and its packed weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ipu_dynamo.codegen.loops.expressions import Buffer, Load, compute_type
+from ipu_dynamo.codegen.loops.indices import (
+    Axis,
+    Index,
+    axes_for,
+    dense_strides,
+    extents,
+    positions,
+    product,
+    typical,
+)
+from ipu_dynamo.lowering.kernels.gemm import tiling
+from ipu_dynamo.lowering.kernels.gemm.operands import ProductAxes
+from ipu_dynamo.lowering.kernels.gemm.register_tile import TileShape
+from ipu_dynamo.lowering.kernels.gemm.tiling import blocks_in, even_block
+from ipu_dynamo.lowering.kernels.guarded_winograd import GUARDS, POINTS, TAPS, GuardedWinograd, tiles_along
+from ipu_dynamo.lowering.kernels.statements import Statement
+from ipu_dynamo.lowering.products.contract import note_whole, packed
+from ipu_dynamo.lowering.products.window_product import channels_second
+from ipu_dynamo.lowering.products.winograd import direct_gain
+from ipu_dynamo.lowering.tasks import View
+from ipu_dynamo.lowering.tensors.context import FROZEN, current
+from ipu_dynamo.lowering.tensors.lazy import Lazy, assign, stored
+from ipu_dynamo.lowering.tensors.reduce import reduce
+from ipu_dynamo.lowering.tensors.windows import Window, windows_of, with_halo
+
+# Costs for each vector, in the multiplications that the register tile does in the same time.
+_INPUT_COST, _WEIGHT_COST, _OUTPUT_COST = 70, 70, 100
+_PACKING_COST = 100  # of a filter's taps, where the weights change from call to call
+_SPILL_COST = 0.05  # of each multiplication, once a block's inputs have outgrown L2
+_MOST_TILES = 96
+_LEAST_GAIN = 1.1
+
+
+class Blocks(NamedTuple):
+    shape: TileShape
+    tiles: int
+    columns: int
+
+
+def choose_blocks(x: Lazy, weight: Lazy, windows: Sequence[Window]) -> Blocks | None:
+    """None if the convolution does not suit the kernel, or is as fast without it. It has one group."""
+    lowering, (outs, ins, *taps) = current(), weight.shape
+    if len(windows) < 2 or any((w.taps, w.stride) != (3, 1) for w in windows[-2:]):
+        return None
+    if compute_type(x.dtype) != torch.float32 or not all(isinstance(extent, int) for extent in weight.shape):
+        return None
+    images, depth, outs = _images(x, windows), typical(product(taps[:-2]) * ins), typical(outs)
+    tiles = max(typical(images * product(tiles_along(w.outputs, w.dilation) for w in windows[-2:])), 1)
+    pixels = typical(images * product(w.outputs for w in windows[-2:]))
+    leaves, target = weight.sample().leaves, lowering.target
+    if lowering.level_of(leaves) == FROZEN:
+        shape = tiling.tile_for_any_rows(outs, torch.float32, target)
+    else:
+        shape = tiling.choose_tile(tiles, outs, torch.float32, target)
+    vectors = blocks_in(outs, shape.columns) * shape.vectors
+
+    def cost(blocks: Blocks) -> float:
+        """Of the busiest thread."""
+        pieces = blocks_in(tiles, blocks.tiles) * blocks_in(outs, blocks.columns)
+        spills = (POINTS + GUARDS) * blocks.tiles * depth * 4 > target.l2_bytes
+        multiplying = (POINTS + GUARDS) * depth * tiling.tile_cost(shape, blocks.tiles) * (1 + _SPILL_COST * spills)
+        per_vector = multiplying + depth * _WEIGHT_COST + blocks.tiles * _OUTPUT_COST
+        inputs = blocks.tiles * depth / typical(ins) * blocks_in(typical(ins), shape.lanes) * _INPUT_COST
+        return blocks_in(pieces, target.threads) * (inputs + blocks.columns // shape.lanes * per_vector)
+
+    heights = {even_block(tiles, most) for most in range(shape.rows, _MOST_TILES + 1, shape.rows)}
+    widths = {
+        even_block(outs, most, shape.columns) for most in range(shape.columns, outs + shape.columns, shape.columns)
+    }
+    best = min((Blocks(shape, height, width) for height in sorted(heights) for width in sorted(widths)), key=cost)
+    packing = 0 if lowering.is_reused(leaves) else depth * vectors * _PACKING_COST
+    direct = TAPS * depth * vectors * pixels / direct_gain(pixels, typical(ins), outs, x.dtype)
+    return best if (cost(best) * target.threads + packing) * _LEAST_GAIN < direct else None
+
+
+def _images(x: Lazy, windows: Sequence[Window]) -> Index:
+    return x.shape[0] * product(w.outputs for w in windows[:-2])
+
+
+def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], blocks: Blocks) -> Lazy:
+    """`[batch, in, *space]` with `[out, in, *taps]`, as `[batch, out, *outputs]`."""
+    lowering, (outs, ins, *taps), count = current(), weight.shape, len(windows)
+    patches = windows_of(with_halo(x, windows), windows).permute([0, *range(2, 2 + 2 * count), 1])
+    place, runs = (_images(x, windows), *(w.outputs for w in windows[-2:])), product(taps[:-2])
+    axes, tap_axes = axes_for((*place, outs), "o"), axes_for((runs, 3, 3, ins), "t")
+    patch = patches.reshape((*place, *extents(tap_axes)))[positions(axes[:3] + tap_axes)]
+    assert isinstance(patch, Load)
+
+    panels = _panels(weight, blocks.shape)
+    result, sums = lowering.allocate(extents(axes), torch.float32), lowering.stand_in(torch.float32)
+    store, dilation = Statement(result[positions(axes)], sums[0]), tuple(w.dilation for w in windows[-2:])
+    magnitudes = _magnitudes(panels, runs, ins, blocks.shape.columns)
+    lowering.add(GuardedWinograd((store,), sums, axes, tap_axes, patch, panels, magnitudes, dilation, *blocks))
+    return channels_second(stored(result).reshape((x.shape[0], *(w.outputs for w in windows), outs)))
+
+
+def _panels(weight: Lazy, shape: TileShape) -> Buffer:
+    outs, ins, *taps = weight.shape
+    right = weight.permute([*range(2, weight.ndim), 1, 0]).reshape((1, product(taps), ins, outs))
+    batch, run, step, column = map(Axis, ("batch", "run", "step", "column"), right.shape)
+    axes = ProductAxes(batch, Axis("row", 1), column, run, step)
+    panels = packed(right[positions((batch, run, step, column))], axes, shape).buffer
+    note_whole(panels, right, shape.columns, 1)
+    return panels
+
+
+def _magnitudes(panels: Buffer, runs: Index, ins: Index, width: int) -> Buffer:
+    """They only decide which way a tile is summed, so bfloat16 is exact enough."""
+    count = panels.size // (runs * TAPS * ins * width)
+    shape = count, runs, TAPS, ins * width
+    sizes = stored(View(panels, shape, dense_strides(shape))).map(lambda weight: abs(weight.widened()))
+    table = current().allocate((count, GUARDS, runs, ins * width), torch.bfloat16)
+    for guard, reduction in enumerate(("add", "min")):
+        part = stored(table).narrow(1, guard, 1).permute([0, 2, 1, 3]).store()
+        assign(part, reduce(sizes, [2], reduction, TAPS))
+    return table.buffer
