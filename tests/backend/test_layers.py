@@ -55,6 +55,13 @@ def test_a_recurrent_layer_under_autocast(kind, options):
     assert not profile.host_ops
 
 
+@torch._dynamo.config.patch(allow_rnn=True)
+def test_a_recurrent_layer_in_both_directions():
+    """One direction's steps are stacked from the end, and in the backward pass the other's."""
+    layer, x = nn.GRU(5, 6, bidirectional=True), torch.randn(4, 3, 5)
+    assert_matches_eager(layer, x, gradients=True)
+
+
 @pytest.mark.parametrize("foreach", [False, True])
 def test_clipping_and_an_optimizers_step_are_generated(foreach):
     def train(model, compiler):

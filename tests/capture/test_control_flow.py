@@ -78,6 +78,32 @@ def test_scan_differentiates_carried_scanned_and_closed_over_values(reverse):
     assert targets.count(higher_order.scan) == 2
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_writes_its_results_where_they_are_wanted(reverse):
+    def sums(variables):
+        def step(carried, slices):
+            return [carried[0] + slices[0]], [carried[0] + slices[0]]
+
+        return {"sums": scan(step, [torch.zeros(3)], [variables["xs"]], reverse=reverse)[1][0]}
+
+    variables = {"xs": torch.randn(5, 3)}
+    with ipu_dynamo.profile() as profile:
+        torch.testing.assert_close(run(capture(sums, variables), variables), sums(variables))
+    assert profile.kernels_run == 1 + 5  # the first sum and each step
+
+
+def test_a_scan_whose_result_replaces_what_it_reads():
+    def rolled(variables):
+        xs = variables["xs"]
+        return {"xs": scan(lambda carried, slices: (slices, [carried[0] + xs[0]]), [xs[-1]], [xs])[1][0]}
+
+    variables = {"xs": torch.randn(5, 3)}
+    executable = compile_plan(Plan({"xs": State((5, 3), torch.float32)}, [capture(rolled, variables)]))
+    executable.write("xs", variables["xs"])
+    executable.run([])
+    torch.testing.assert_close(executable.read("xs"), rolled(variables)["xs"])
+
+
 def test_a_closed_over_value_that_derives_from_another_is_counted_once():
     def function(x, a):
         b = a.exp()

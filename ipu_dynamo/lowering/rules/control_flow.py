@@ -57,20 +57,34 @@ def _loop(count: Index) -> Iterator[tuple[Index, list[Task]]]:
         lowering.levels[buffer] = lowering.depth
 
 
+def _stacked(position: int) -> View:
+    """Memory for a result of the scan being lowered. One that will be flipped, as a gradient is, fills from its end."""
+    lowering = current()
+    view = lowering.allocate(*expected(position), kind=VARIABLE)
+    # Only this block's tasks read it, so scheduling may have the loop write where it is to be copied.
+    lowering.blocks[-1].owned.add(view.buffer)
+    results = [result for result in lowering.node.users if result.args[1:] == (position,)]
+    if not any(_flips_steps(user) for result in results for user in result.users):
+        return view
+    step, *others = view.strides
+    return view.with_(strides=(-step, *others), offset=(view.shape[0] - 1) * step)
+
+
+def _flips_steps(node: fx.Node) -> bool:
+    return node.target is torch.ops.aten.flip.default and node.args[1] == [0]
+
+
 @lowers(higher_order.scan, kind=READS_MEMORY)
 def scan(body: fx.GraphModule, initial: Sequence[Lazy], xs: Sequence[Lazy], operands: Sequence[Any]) -> list[Lazy]:
     lowering, xs, operands = current(), _kept(xs), _kept(operands)
     carriers = _carriers(initial)
-    ys = [
-        lowering.allocate(*expected(number), kind=VARIABLE)
-        for number in range(len(initial), len(lowering.node.meta["val"]))
-    ]
+    ys = [_stacked(number) for number in range(len(initial), len(lowering.node.meta["val"]))]
     with _loop(xs[0].shape[0]) as (step, tasks):
         open_block(lowering, is_loop_body=True)
         slices = [x.reindex(x.shape[1:], lambda index: (step, *index)) for x in xs]
         results = lower_graph(body, [*map(stored, carriers), *_kept(slices), *operands])
         for y, value in zip(ys, results[len(carriers) :]):
-            assign(View(y.buffer, y.shape[1:], y.strides[1:], step * y.strides[0]), value, stays=True)
+            assign(View(y.buffer, y.shape[1:], y.strides[1:], y.offset + step * y.strides[0]), value, stays=True)
         write_back(list(zip(carriers, results)))
         tasks += close_block(lowering)
     return [stored(view) for view in (*carriers, *ys)]
