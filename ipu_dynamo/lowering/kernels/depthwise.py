@@ -35,11 +35,16 @@ class Depthwise(WithEpilogue):
     def flops(self) -> Index:
         return 2 * product(extents(self.axes + self.taps)) + super().flops()
 
-    def emit(self, k: Kernel, tile: Index, target: Cpu) -> Index:
-        *leading, column, channel = self.axes
+    @property
+    def _strip_length(self) -> int:
         longest = _LONGEST_STRIP // (2 if self.statement_cost() > _HEAVY_EPILOGUE else 1)
-        length = even_block(typical(column.extent), longest)
-        grid = (*extents(leading), ceil_divide(column.extent, length))
+        return even_block(typical(self.axes[-2].extent), longest)
+
+    def grid(self) -> tuple[Index, ...]:
+        return *extents(self.axes[:-2]), ceil_divide(self.axes[-2].extent, self._strip_length)
+
+    def emit(self, k: Kernel, tile: Index, target: Cpu) -> Index:
+        (*leading, column, channel), length, grid = self.axes, self._strip_length, self.grid()
         *point, strip = map(k.pinned, unflatten(tile, grid))
         for count in k.blocks(strip, length, column.extent):
             for position, width in k.vector_loop(channel.extent, target.lanes(self.sums.dtype)):

@@ -18,7 +18,7 @@ from ipu_dynamo.lowering.tensors.reduce import reduce
 from ipu_dynamo.lowering.tensors.windows import channels_last
 
 _UNROLLED_TAPS = 49
-_STRIP_TAPS = range(4, 32)  # in a row of a depthwise filter; with fewer, the weights all stay in registers anyway
+_STRIP_TAPS = range(3, 32)  # in a row of a depthwise filter; with fewer, the weights all stay in registers anyway
 
 
 def is_narrow(weight: Lazy, groups: Index, columns: Index) -> bool:
@@ -50,7 +50,7 @@ def correlate(patches: Lazy, weight: Lazy, groups: Index) -> Lazy:
         return patches[(batch, out // (outs // groups) * ins + within, *place, *tap)], filters[(out, within, *tap)]
 
     # Neighbours in a strip also share the work of converting each input.
-    is_worth_strips = taps[-1] in _STRIP_TAPS or (patches.sample().cost > 0 and taps[-1] in (2, 3))
+    is_worth_strips = taps[-1] in _STRIP_TAPS or (patches.sample().cost > 0 and taps[-1] == 2)
     if ins != 1 or groups == 1 or (isinstance(shape[ndim - 1], int) and is_worth_strips):
         return _in_strips(shape, factors, patches.dtype)
     products = Lazy(shape, patches.dtype, lambda index: operator.mul(*factors(index)))

@@ -14,6 +14,7 @@ from ipu_dynamo.lowering.kernels import domains
 from ipu_dynamo.lowering.kernels.attention import Attention
 from ipu_dynamo.lowering.kernels.nest import Nest
 from ipu_dynamo.lowering.kernels.statements import Fused, Statement
+from ipu_dynamo.lowering.schedule.depth_first import join_depth_first
 from ipu_dynamo.lowering.schedule.fusion import fuse
 from ipu_dynamo.lowering.schedule.in_place import remove_copies
 from ipu_dynamo.lowering.schedule.siblings import join_siblings
@@ -74,7 +75,8 @@ def schedule(tasks: Sequence[Task], owned: set[Buffer], lowering: Lowering) -> t
     ordered = [Task(vertex.work, vertex.origin) for vertex in graph.in_order() if not _does_nothing(vertex.work)]
     users = Counter(buffer for task in ordered for buffer in task.work.buffers())
     private = {buffer for buffer in owned if users[buffer] == 1}
-    result = join_siblings([Task(_finished(task.work, private), task.origin) for task in ordered])
+    finished = [Task(_finished(task.work, private), task.origin) for task in ordered]
+    result = join_siblings(join_depth_first(finished, owned, lowering))
     debug.show("schedule", lambda: show(result))
     return result
 

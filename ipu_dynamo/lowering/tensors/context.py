@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from ipu_dynamo.codegen.loops.expressions import Buffer, Checked, Expr
+from ipu_dynamo.codegen.loops.expressions import Buffer, Checked, Expr, Operand
 from ipu_dynamo.codegen.loops.indices import Index, Literal, Shape, Symbol
 from ipu_dynamo.codegen.loops.nodes import Leaf, descendants, of_type
 from ipu_dynamo.codegen.target import Cpu
@@ -48,6 +48,7 @@ class Lowering:
         self.weights: dict[str, View] = {}
         self.constants: dict[str, torch.Tensor] = {}  # the values of the weights that the graph itself holds
         self.packed: dict[Buffer, tuple[Buffer, Panels]] = {}  # panels that hold the whole of another buffer
+        self.padded: dict[Buffer, tuple[View, Operand]] = {}  # the tensor that windows read, and its margins' value
         self.assumed: dict[Buffer, Bounds] = {}  # those of `_bounds` that kernels count on
         self._bounds: dict[Buffer, Bounds] = {}
         self.failures: list[Failure] = []

@@ -69,6 +69,7 @@ def with_halo(x: Lazy, windows: Sequence[Window], widen: bool = True, fill: Oper
     after = [0, 0, *(w.overhang(extent) for w, extent in zip(windows, x.shape[2:]))]
     margins = [(max(low, 0), max(high, 0)) for low, high in zip(before, after)]
     view = _covering(x, margins, compute_type(x.dtype) if widen else x.dtype, fill)
+    current().padded.setdefault(view.buffer, (view, fill))
     return stored(View(view.buffer, spans, view.strides, view.offset - dot(before, view.strides)))
 
 

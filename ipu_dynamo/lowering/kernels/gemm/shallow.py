@@ -18,9 +18,9 @@ _DEEPEST = 128
 _FEWEST_RESULTS = 32768  # that are worth the time to compile
 
 
-def is_shallow(rows: Index, columns: Index, runs: Index, steps: Index) -> bool:
+def is_shallow(rows: Index, columns: Index, runs: Index, steps: Index, repeats: int) -> bool:
     is_static = all(isinstance(size, int) for size in (rows, columns, runs, steps))
-    return is_static and typical(runs * steps) <= _DEEPEST and typical(rows * columns) >= _FEWEST_RESULTS
+    return is_static and typical(runs * steps) <= _DEEPEST and typical(rows * columns) * repeats >= _FEWEST_RESULTS
 
 
 def tile_sums(
