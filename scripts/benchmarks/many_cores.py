@@ -9,26 +9,24 @@ from typing import NamedTuple
 
 import torch
 
-import poptorch
 from ipu_dynamo.compiler import lower
 from ipu_dynamo.ir import program as p
 from ipu_dynamo.ir.plan import Plan
+from ipu_dynamo.lowering.schedule.crews import handover_cycles, saving_cycles
+from scripts.benchmarks.replicas import REPLICATED, compiled, taking_turns
 from scripts.benchmarks.tables import table
-from scripts.benchmarks.workloads import Workload
+from scripts.benchmarks.workloads import WORKLOADS, Workload
 
 THREADS = (16, 64)
 GOAL = 0.8  # of efficiency, at the first of THREADS
 USUAL = ["mlp-64", "minilm-1x16", "encoder", "attention-1800", "resnet18", "inverted-residuals", "convnext", "unet"]
 USUAL += ["vocoder", "graph-network", "recommender", "train-mlp", "train-gpt", "train-grouped", "train-lstm"]
-
-_HANDOVER_CYCLES = p.CYCLES_PER_SHARE / 2
-# The leader posts each thread's quota, looks at it again, and reads the thread's count: three cache lines.
-# We assume that a line takes 250 cycles from core to core, and that eight are on their way at once.
-_CYCLES_PER_THREAD = 3 * 250 / 8
+USUAL += REPLICATED
+OFFERED = WORKLOADS | REPLICATED
 
 
 class Cost(NamedTuple):
-    """Of one kernel, over all its runs in a call."""
+    """Of one kernel, or of dealing out one block of replicas, over all its runs in a call."""
 
     cycles: float  # on one thread
     threads: int  # that get a piece
@@ -40,17 +38,15 @@ def modelled(workload: Workload) -> dict[str, dict[str, float]]:
     """By the number of threads. Efficiency is against the program that is compiled for one thread."""
     plan = plan_of(workload)
     alone = sum(cost.cycles for cost in costs(program_for(plan, 1), 1).values())
-    return {str(n): _summary(list(costs(program_for(plan, n), n).values()), n, alone) for n in THREADS}
+    rows = {str(n): _summary(list(costs(program_for(plan, n), n).values()), n, alone) for n in THREADS}
+    for n in THREADS if plan.replicas > 1 else ():
+        with taking_turns():
+            rows[str(n)]["in turns"] = _summary(list(costs(program_for(plan, n), n).values()), n, alone)["efficiency"]
+    return rows
 
 
 def plan_of(workload: Workload) -> Plan:
-    model, inputs = workload.build()
-    if workload.optimizer is None:
-        executor = poptorch.inferenceModel(model)
-    else:
-        executor = poptorch.trainingModel(model, optimizer=workload.optimizer(model.parameters()))
-    executor.compile(*inputs)
-    return executor._executable.plan
+    return compiled(workload)[0]._executable.plan
 
 
 def program_for(plan: Plan, threads: int) -> p.Program:
@@ -62,26 +58,41 @@ def program_for(plan: Plan, threads: int) -> p.Program:
         torch.set_num_threads(before)
 
 
-def costs(program: p.Program, team: int) -> dict[p.RunKernel, Cost]:
-    return {kernel: _cost(kernel, runs, team) for kernel, runs in _kernels(program.steps, 1) if _value(kernel.tiles)}
+def costs(program: p.Program, team: int) -> dict[p.Step, Cost]:
+    return dict(_costs(program, program.steps, 1, team))
 
 
-def _kernels(steps: Sequence[p.Step], runs: int) -> Iterator[tuple[p.RunKernel, int]]:
+def _costs(program: p.Program, steps: Sequence[p.Step], runs: int, team: int) -> Iterator[tuple[p.Step, Cost]]:
     for step in steps:
-        if isinstance(step, p.RunKernel):
-            yield step, runs
-        elif isinstance(step, p.HostCall | p.Branch | p.BreakUnless | p.EachReplica):
-            raise ValueError(f"The model knows kernels and counted loops, but not a {type(step).__name__}.")
-        for body in p.bodies(step):
-            yield from _kernels(body, runs * _value(step.count) if isinstance(step, p.Repeat) else runs)
+        match step:
+            case p.RunKernel() if _value(step.tiles):
+                yield step, _cost(step, runs, team)
+            case p.HostCall() | p.Branch() | p.BreakUnless():
+                raise ValueError(f"The model knows kernels, replicas and counted loops, not a {type(step).__name__}.")
+            case p.EachReplica():
+                yield from _replicas(program, step, runs, team)
+            case p.Repeat():
+                yield from _costs(program, step.body, runs * _value(step.count), team)
+            case p.Transfer() | p.Collective():
+                yield from _costs(program, step.body, runs, team)
+
+
+def _replicas(program: p.Program, block: p.EachReplica, runs: int, team: int) -> Iterator[tuple[p.Step, Cost]]:
+    """A block ends when its smallest crew has run the most replicas that any has."""
+    crews = min(program.crews, team) if block.side_by_side else 1
+    in_a_row = -(-program.replicas // crews)
+    saving = saving_cycles(sum(size for _, size in block.saved))
+    yield block, Cost(0, 1, runs * in_a_row * saving, runs * handover_cycles(crews))
+    for step, one in _costs(program, block.body, runs, team // crews):
+        waited = in_a_row * one.longest, in_a_row * one.handover
+        yield step, Cost(program.replicas * one.cycles, crews * one.threads, *waited)
 
 
 def _cost(kernel: p.RunKernel, runs: int, team: int) -> Cost:
     tiles, shares = _value(kernel.tiles), _value(kernel.shares)
     cycles = runs * (shares + 0.5) * p.CYCLES_PER_SHARE  # shares are rounded down
     threads = max(min(tiles, shares, team), 1)
-    handover = runs * (_HANDOVER_CYCLES + threads * _CYCLES_PER_THREAD) if threads > 1 else 0
-    return Cost(cycles, threads, cycles / tiles * -(-tiles // threads), handover)
+    return Cost(cycles, threads, cycles / tiles * -(-tiles // threads), runs * handover_cycles(threads))
 
 
 def _value(operand: p.Operand) -> int:
@@ -103,10 +114,11 @@ def _summary(kernels: Sequence[Cost], team: int, alone: float) -> dict[str, floa
 
 
 def show(results: Mapping[str, Mapping[str, Mapping[str, float]]]) -> str:
-    formats = {"serial": ".2%", "balance": ".0%", "handover": ".0%", "efficiency": ".0%"}
+    formats = {"serial": ".2%", "balance": ".0%", "handover": ".0%", "efficiency": ".0%", "in turns": ".0%"}
     columns = [(str(threads), name) for threads in THREADS for name in formats]
     rows = [
-        [workload, *(format(row[n][name], formats[name]) for n, name in columns)] for workload, row in results.items()
+        [workload, *(format(row[n][name], formats[name]) if name in row[n] else "-" for n, name in columns)]
+        for workload, row in results.items()
     ]
     poor = [workload for workload, row in results.items() if row[str(THREADS[0])]["efficiency"] < GOAL]
     return (

@@ -26,6 +26,7 @@ from scripts.benchmarks import (
     quantised_onnx,
     quantised_tables,
     quantised_torch,
+    replicas,
     serving,
     speed_tables,
 )
@@ -150,7 +151,15 @@ SECTIONS = {
         quantised_torch.STREAMED,
     ),
     "many-cores-model": Section(
-        lambda name, request: many_cores.modelled(WORKLOADS[name]), many_cores.show, WORKLOADS, many_cores.USUAL
+        lambda name, request: many_cores.modelled(many_cores.OFFERED[name]),
+        many_cores.show,
+        many_cores.OFFERED,
+        many_cores.USUAL,
+    ),
+    "replicas": Section(
+        lambda name, request: replicas.timed(replicas.REPLICATED[name], request.rounds),
+        partial(grid, "A call of all replicas"),
+        replicas.REPLICATED,
     ),
     "overhead": Section(lambda request: costs.call_overhead(request.rounds), partial(grid, "A call")),
     "memory": Section(

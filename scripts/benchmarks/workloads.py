@@ -19,6 +19,7 @@ class Workload:
     # A workload with an optimizer is a training step, and its model returns the loss.
     optimizer: Callable[..., torch.optim.Optimizer] | None = None
     dtype: torch.dtype = torch.float32
+    replicas: int = 1
 
     def build(self) -> tuple[nn.Module, tuple[Tensor, ...]]:
         torch.manual_seed(0)

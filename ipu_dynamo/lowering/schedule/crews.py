@@ -16,7 +16,7 @@ from ipu_dynamo.ir.program import CYCLES_PER_SHARE
 from ipu_dynamo.lowering import tasks as w
 from ipu_dynamo.lowering.schedule import memory
 
-_TOLERATED_LOSS = 0.05  # of the best estimate, for the sake of fewer crews
+_TOLERATED_LOSS = 0.02  # of the best estimate, for fewer crews; small, as estimates leave out data moving between cores
 _SPARE_BYTES_PER_THREAD = 16 << 20  # the most memory that crews may add
 _COPIED_BYTES_PER_CYCLE = 8
 _CALL_CYCLES = 100  # of a kernel that does next to nothing
