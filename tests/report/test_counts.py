@@ -80,7 +80,8 @@ def replayed(call, costs):
     """A profile of `call` made again, with its first kernel taking each (seconds, flops) in turn."""
     profile, clock = Profile(), 0.0
     for seconds, flops in costs:
-        timed = replace(call.kernel_times[0], runs=1, seconds=seconds, flops=flops, first_start=clock)
+        times = {"seconds": seconds, "mean_seconds": seconds, "first_start": clock}
+        timed = replace(call.kernel_times[0], runs=1, flops=flops, **times)
         profile._recording.add(replace(call, start=clock, end=clock + seconds, kernel_times=[timed], host_calls=[]))
         clock += seconds
     return profile.report().data
