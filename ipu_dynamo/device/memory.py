@@ -54,7 +54,8 @@ def empty_on_own_pages(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor
 def prefer_huge_pages(address: int, size: int) -> None:
     """For a large result that is yet to be written: faulting it in page by page can take as long as computing it."""
     skipped = -address % _HUGE_PAGE
-    if hasattr(mmap, "MADV_HUGEPAGE"):
+    # New pages hold zeros. Memory that ends in anything else is being reused, and is not worth a system call.
+    if hasattr(mmap, "MADV_HUGEPAGE") and not ctypes.c_int64.from_address(address + size - 8).value:
         _madvise(address + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
 
 
