@@ -189,8 +189,10 @@ class Frame:
             spent, share, runs, firsts = zip(*timers)
             if count := sum(runs):
                 # The first start is always the same crew's where it can be, so that kernels start in their order.
-                seconds = (_NANOSECOND * time for time in (sum(share), sum(spent) / count, next(filter(None, firsts))))
-                times.append(KernelTime(kernel, count, *seconds, self.value(kernel.flops), self.value(kernel.bytes)))
+                first = next(filter(None, firsts)) * _NANOSECOND
+                seconds, mean = sum(share) * _NANOSECOND, sum(spent) / count * _NANOSECOND
+                counts = self.value(kernel.flops), self.value(kernel.bytes)
+                times.append(KernelTime(kernel, count, seconds, mean, first, *counts))
         return times
 
 
