@@ -21,7 +21,12 @@ _library.define(
     f"attention_with_dropout_backward(Tensor upstream, {_ATTENDED}, Tensor out, Tensor logsumexp, {_DROPOUT})"
     " -> (Tensor, Tensor, Tensor)"
 )
+_ALIGNED = "Tensor log_probs, Tensor targets, Tensor frames, Tensor lengths, int blank"
+_library.define(f"ctc({_ALIGNED}) -> (Tensor, Tensor)")
+_library.define(f"ctc_backward(Tensor start, Tensor upstream, Tensor losses, Tensor alphas, {_ALIGNED}) -> Tensor")
 ops = torch.ops.ipu_dynamo
+
+_WIDEST_VECTOR = 16
 
 Groups = Sequence[Sequence[int]]
 
@@ -80,3 +85,21 @@ def _attention_shapes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | 
 @torch.library.register_fake(ops.attention_with_dropout_backward.default)
 def _attention_gradient_shapes(upstream: Tensor, *others: Any) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(x.shape) for x in others[:3])
+
+
+def ctc_alphas_shape(log_probs: Sequence[Any], targets: Sequence[Any]) -> tuple[Any, ...]:
+    """Of what `ctc` leaves for its gradient, given the shapes of its operands."""
+    return log_probs[1], log_probs[0] + 1, 2, targets[1] + 1 + _WIDEST_VECTOR
+
+
+@torch.library.register_fake(ops.ctc.default)
+def _ctc_shapes(log_probs: Tensor, targets: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """Each sample's loss comes first."""
+    alphas = log_probs.new_empty(ctc_alphas_shape(log_probs.shape, targets.shape))
+    return log_probs.new_empty(log_probs.shape[1:2]), alphas
+
+
+@torch.library.register_fake(ops.ctc_backward.default)
+def _ctc_gradient_shape(start: Tensor, *_: Any) -> Tensor:
+    """The result is `start` plus the gradient."""
+    return start.new_empty(start.shape)

@@ -15,7 +15,6 @@ from poptorch._errors import located
 from poptorch._torch_internals import memory_of, unchecked_istft, unfused_flex_attention
 from poptorch._tracing import dynamic_quantisation, indexing, sparse
 from poptorch._tracing.context import current_trace
-from poptorch._tracing.ctc_loss import ctc_loss
 
 
 def _assign_data(tensor: Tensor, value: Tensor) -> None:
@@ -123,7 +122,6 @@ REPLACEMENTS: dict[Any, Callable] = {
     Tensor.__setitem__: indexing.set_item,
     Tensor.bincount: indexing.bincount,
     torch.bincount: indexing.bincount,
-    functional.ctc_loss: ctc_loss,
     functional.rrelu: _rrelu,
     torch.rrelu: _rrelu,
     torch.rrelu_: partial(_rrelu, inplace=True),

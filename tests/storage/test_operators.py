@@ -11,6 +11,8 @@ KEPT = {
     "ipu_dynamo.attention_with_dropout_backward.default": (
         "upstream query key value out logsumexp mask seed dropout is_causal scale"
     ),
+    "ipu_dynamo.ctc.default": "log_probs targets frames lengths blank",
+    "ipu_dynamo.ctc_backward.default": "start upstream losses alphas log_probs targets frames lengths blank",
     "ipu_dynamo.opaque.default": "x",
     "ipu_dynamo.print_tensor.default": (
         "x title threshold edge_items line_width digits float_format separator opening closing"

@@ -37,7 +37,7 @@ GATHERS = names("embedding index _unsafe_index index_select")
 # These change part of their first operand, so they can do it in place.
 UPDATES = names(
     """slice_scatter select_scatter diagonal_scatter as_strided_scatter index_put _unsafe_index_put index_add
-    index_copy scatter scatter_add scatter_reduce"""
+    index_copy scatter scatter_add scatter_reduce ctc_backward"""
 )
 _ALSO_IN_PLACE = names("all_reduce _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data")
 

@@ -284,6 +284,22 @@ def _copy(out: Tensor, *_: Any) -> list[Work]:
     return [Move(size_of(out))]
 
 
+@_rule("ctc")
+def _ctc(_: Any, log_probs: Tensor, targets: Tensor, *others: Any) -> list[Work]:
+    """The labels' probabilities are looked up. Then each frame's states go to their neighbours, and are summed."""
+    (frames, samples, classes), size = log_probs.shape, _element(log_probs)
+    states = 2 * targets.shape[1] + 1
+    step: list[Work] = [Move(2 * samples * states * size), Sweep(samples * states, size, turns=20)]
+    return [Lookup(classes, frames * samples, states, size), *step * frames]
+
+
+@_rule("ctc_backward")
+def _ctc_backward(out: Tensor, start: Tensor, upstream: Tensor, losses: Tensor, _: Tensor, *others: Any) -> list[Work]:
+    """It looks the labels up again, runs back through the frames, and adds to what it looked up."""
+    work = list(_ctc(out, *others))
+    return [*work, *(replace(step, adds=True) for step in work if isinstance(step, Lookup))]
+
+
 @_rule("cumsum cumprod cummax cummin")
 def _prefix(out: Any, x: Tensor, dim: int, *_: Any) -> list[Work]:
     return [Move(size_of(x)), _sweep(x)] * _halvings(x.shape[dim] if x.dim() else 1)

@@ -10,6 +10,7 @@ from ipu_dynamo.lowering.rules import (  # noqa: F401
     control_flow,
     convolution,
     creation,
+    ctc,
     fourier,
     functions,
     indexing,

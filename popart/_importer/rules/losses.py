@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ipu_dynamo.frontend.ops.ctc import ctc_loss
+from ipu_dynamo.capture.replacements.ctc import padded_ctc_loss
 from ipu_dynamo.frontend.ops.losses import Labels
 from popart._importer.element_types import from_onnx, storage
 from popart._importer.graph import GRAPHCORE
@@ -61,5 +61,7 @@ def connectionist_temporal_classification(
     reduction: str = "Mean",
     zeroInfinity: int = 0,
 ) -> Value:
-    loss = ctc_loss(log_probs, targets, input_lengths, target_lengths, blank, reduction.lower(), bool(zeroInfinity))
+    loss = padded_ctc_loss(
+        log_probs, targets, input_lengths, target_lengths, blank, reduction.lower(), bool(zeroInfinity)
+    )
     return Value.of(loss.to(storage(from_onnx(outDataType)) if outDataType else log_probs.dtype))

@@ -47,6 +47,18 @@ def test_ctc_loss_has_eagers_value_and_gradient(form, reduction, zero_infinity):
     assert_close((actual, gradient), (expected, *torch.autograd.grad(expected.sum(), log_probs)), equal_nan=True)
 
 
+def test_an_estimate_counts_each_frame_of_the_ctc_loss():
+    def cycles(frames):
+        def forward(self, targets):
+            return nn.functional.ctc_loss(self.weight, targets, [frames] * 2, [3, 2])
+
+        model = Lambda(forward, weight=nn.Parameter(torch.zeros(frames, 2, 4)))
+        trainer = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), lr=1))
+        return trainer.estimate(torch.ones(2, 3, dtype=torch.int64)).cycles
+
+    assert 5 < cycles(1000) / cycles(100) <= 10
+
+
 def test_fps_takes_the_farthest_point_of_each_cloud_in_turn():
     torch.manual_seed(0)
     points, offsets, expected = torch.rand(12, 3), [0, 1, 9, 12], []
