@@ -14,6 +14,8 @@ from torch import fx
 from ipu_dynamo.backend.functions import Function, backward_function, compile_function
 from ipu_dynamo.capture.decompositions import decomposition_table
 from ipu_dynamo.capture.dynamo.backward import Backward, preparing_backward
+from ipu_dynamo.capture.dynamo.inner_results import Marker, Tier
+from ipu_dynamo.capture.dynamo.links import TieredBackward
 from ipu_dynamo.capture.dynamo.miscaptures import (
     cannot_be_captured,
     conditions_for_capture,
@@ -48,6 +50,7 @@ from ipu_dynamo.torch_internals import (
     plain_arguments,
     remembering_sizes,
     shape_environment,
+    traced_gradients,
     wrap_again,
 )
 
@@ -60,6 +63,7 @@ class Parts:
     wrapping: Wrapping | None = None  # what AOT autograd does around each call, if anything
     backward: Backward | None = None
     backward_graph: KeptGraph | None = None  # which compiled autograd traces for itself
+    tiered: TieredBackward | None = None
     conditions: Sequence[Condition] = ()
 
     def join(self, module: fx.GraphModule) -> Callable[..., Any]:
@@ -72,7 +76,7 @@ class Parts:
         else:
             backward = refusing_second_order(self.backward)
             wrapped = wrap_again(self.wrapping, self.forward, backward, self.backward_graph)
-            function = preparing_backward(wrapped, module.graph)
+            function = preparing_backward(wrapped, self.tiered)
         return provided(self.conditions, function, module)
 
 
@@ -114,7 +118,8 @@ class _AotAutograd:
         self._names = input_names(module.graph)
         self._addressed: set[int] = set()
         self._function: Callable[..., Any] | None = None
-        self._needs_wrappers, self._is_trained = True, False
+        self._needs_wrappers = True
+        self._backward_graph: fx.GraphModule | None = None
         self._backward = _OneBackward(replace(choices, saved_strides={}), self._names)
 
     def run(self) -> tuple[Callable[..., Any], Parts | None]:
@@ -123,12 +128,14 @@ class _AotAutograd:
             inference_compiler=self._inference,
             fw_compiler=self._forward,
             bw_compiler=lambda graph, _: refusing_second_order(backward.of(graph)),
-            partition_fn=partial(_partition, module.graph),
+            partition_fn=self._partition,
             decompositions=decomposition_table(),
             keep_inference_input_mutations=True,
         )
+        marker, has_subclasses = Marker(), differentiates_subclasses(module, examples)
+        marking = nullcontext() if has_subclasses else marker.marking(module)
         try:
-            with backward_outside_autocast(), _quick_sizes(examples), noting_wrapping(examples) as noted:
+            with backward_outside_autocast(), _quick_sizes(examples), marking, noting_wrapping(examples) as noted:
                 wrapped = compile_with_aot(module, examples)
         except Exception as error:
             if not is_tracings_own(error):
@@ -137,20 +144,35 @@ class _AotAutograd:
         finally:
             self._examples = ()  # AOT autograd holds on to its compilers, which must not keep the arguments alive
         conditions = conditions_for_capture(module, examples, self._addressed)
-        if conditions is None:
+        traced = traced_gradients(len(examples))
+        if conditions is None or marker.loses_a_custom_gradient(traced):
             return in_eager(module), None
         function = self._function
         if not self._needs_wrappers:
             assert isinstance(function, Function)
             return provided(conditions, function.call, module), Parts(function, conditions=conditions)
-        if self._is_trained and not differentiates_subclasses(module, examples):
-            wrapped = preparing_backward(wrapped, module.graph)
+        tiered = None
+        if self._backward_graph is not None and not has_subclasses:
+            tiers = marker.tiers(self._backward_graph.graph, traced)
+            if tiers is None:
+                return in_eager(module), None
+            tiered = backward.in_tiers(self._backward_graph, tiers) if tiers else None
+            wrapped = preparing_backward(wrapped, tiered)
         parts = None
         if isinstance(function, Function) and noted.wrapping is not None:
-            parts = Parts(function, noted.wrapping, conditions=conditions)
+            parts = Parts(function, noted.wrapping, tiered=tiered, conditions=conditions)
             if noted.backward_graph is not None:
                 parts.backward, parts.backward_graph = backward.of(noted.backward_graph), backward.graph
         return provided(conditions, wrapped, module), parts
+
+    def _partition(self, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        captured = self._module.graph.find_nodes(op="placeholder")
+        weights = {number for number, node in enumerate(captured) if is_weight(node)}
+        inputs = joint.graph.find_nodes(op="placeholder")
+        prepare_to_partition(joint.graph, [node for node in inputs if dynamo_input_of(node) in weights])
+        forward, backward = default_partition(joint, *args, **kwargs)
+        self._backward_graph = backward
+        return forward, backward
 
     def _note_inputs(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
         name_inputs(graph.graph, self._names)
@@ -171,7 +193,6 @@ class _AotAutograd:
         return function
 
     def _forward(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        self._is_trained = True
         self._note_inputs(graph, inputs)
         forward_metadata().bw_donated_idxs = []  # we overwrite no saved tensor, so `retain_graph` need not be refused
         self._function = self._compile(
@@ -194,19 +215,20 @@ class _OneBackward:
             self._function = backward_function(self.graph, self.choices)
         return self._function
 
+    def in_tiers(self, module: fx.GraphModule, tiers: list[Tier]) -> TieredBackward:
+        self.of(module)
+        assert self.graph is not None
+        return TieredBackward(tiers, self.graph, partial(_stage_function, self.choices))
+
+
+def _stage_function(choices: Choices, module: fx.GraphModule) -> Backward:
+    return backward_function(KeptGraph(module), choices)
+
 
 def _quick_sizes(examples: Sequence[Any]) -> AbstractContextManager[Any]:
     """Not for training, where the partitioner would find the forward and backward graphs sharing their sizes."""
     environment = shape_environment(examples)
     return nullcontext() if environment is None or torch.is_grad_enabled() else remembering_sizes(environment)
-
-
-def _partition(captured: fx.Graph, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, ...]:
-    """`captured` is Dynamo's graph, which knows which inputs are weights."""
-    weights = {number for number, node in enumerate(captured.find_nodes(op="placeholder")) if is_weight(node)}
-    inputs = joint.graph.find_nodes(op="placeholder")
-    prepare_to_partition(joint.graph, [node for node in inputs if dynamo_input_of(node) in weights])
-    return default_partition(joint, *args, **kwargs)
 
 
 def _written_inputs(module: fx.GraphModule) -> set[int]:

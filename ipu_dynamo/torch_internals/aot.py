@@ -59,6 +59,39 @@ def traced_aliasing() -> Aliasing | None:
     )
 
 
+class TracedGradients(NamedTuple):
+    """What the backward graph takes gradients of, by position. Other results are made again outside it, as views."""
+
+    arguments: list[int]  # those that are changed
+    results: list[int]
+    bases: list[int]  # for each base of views that is not returned itself, the first of those views
+
+
+def traced_gradients(argument_count: int) -> TracedGradients:
+    """Of the graph that AOT autograd has just compiled. No argument is named if it merged some."""
+    metadata = forward_metadata()
+    if metadata is None:
+        return TracedGradients([], [], [])
+    inputs = metadata.input_info if len(metadata.input_info) == argument_count else []
+    changed = [n for n, each in enumerate(inputs) if each.mutation_type.name == "MUTATED_OUT_GRAPH"]
+    kinds = {n: out.output_type.name for n, out in enumerate(metadata.output_info) if out.requires_grad}
+    return TracedGradients(
+        [n for n in changed if inputs[n].mutates_data and inputs[n].requires_grad],
+        [n for n, kind in kinds.items() if kind in ("non_alias", "unsafe_view_alias", "custom_function_view")],
+        [n for n, kind in kinds.items() if kind == "alias_of_intermediate_save_as_output"],
+    )
+
+
+def is_tangent(placeholder: torch.fx.Node) -> bool:
+    """Whether an input of a backward graph is a gradient. The tokens that order effects have the same prefix."""
+    return placeholder.name.startswith("tangents") and "token" not in placeholder.name
+
+
+def saved_by(node: Any) -> list[Any]:
+    """The inputs of a backward graph that come before its gradients, from the autograd node of one call."""
+    return [*node.symints, *node.saved_tensors, *node._tensors_no_vc_check, *node.opaque_objects]
+
+
 def needs_no_wrappers(metadata: Any) -> bool:
     """Whether AOT autograd would do nothing around a call of this inference graph but pass the tensors on."""
     return not (

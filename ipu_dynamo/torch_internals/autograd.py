@@ -1,11 +1,14 @@
 """The autograd engine: its nodes, its batching and its modes."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from ipu_dynamo.torch_internals.dynamo import hidden_from_dynamo
 
 profiler_is_on = torch._C._autograd._profiler_enabled
 
@@ -31,6 +34,43 @@ def running_autograd_number() -> int | None:
     """That of the step whose gradient this thread is computing, if any."""
     step = torch._C._current_autograd_node()
     return None if step is None else autograd_number(step)
+
+
+running_backward_number = torch._C._current_graph_task_id
+
+
+def keep_until_backward_ends(value: object) -> None:
+    """Have the running backward pass hold a reference, whether it finishes or fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: value)
+
+
+def may_ask_for_intermediates() -> bool:
+    """Whether the running backward pass may have `inputs` that are not leaves. Only its caller's frame tells."""
+    if torch.autograd._is_checkpoint_valid():  # it has no `inputs`
+        return False
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not torch.autograd.graph._engine_run_backward.__code__:
+        frame = frame.f_back
+    args = () if frame is None else frame.f_locals.get("args", ())
+    inputs = args[3] if len(args) > 3 else None
+    return not (isinstance(inputs, tuple) and all(torch.is_tensor(each) and each.is_leaf for each in inputs))
+
+
+def is_in_compiled_autograd() -> bool:
+    return torch._dynamo.compiled_autograd.in_compiled_autograd_region
+
+
+def may_compile_autograd() -> bool:
+    return torch._dynamo.config.compiled_autograd
+
+
+def hooks_of(tensor: torch.Tensor, make_empty: Callable[[], dict]) -> dict:
+    """Where `register_hook` puts those of a tensor that is not a leaf. Its node keeps them when the tensor is gone."""
+    node: Any = tensor.grad_fn  # first: for a view that is no longer valid this raises, where the setter crashes
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = make_empty()
+        node._register_hook_dict(tensor)
+    return tensor._backward_hooks
 
 
 is_batched_by_autograd = torch._C._functorch.is_legacy_batchedtensor
@@ -63,6 +103,7 @@ def intercept_backward(node: Any, around: Callable[[Any, Callable[[list[Any]], A
         return
     original = function.backward
 
+    @hidden_from_dynamo
     def backward(context: Any, *arguments: Any) -> Any:
         is_boxed = len(arguments) == 1 and isinstance(arguments[0], list)
         if is_boxed:
@@ -76,6 +117,9 @@ def intercept_backward(node: Any, around: Callable[[Any, Callable[[list[Any]], A
 def keeping_saved_tensors() -> Iterator[None]:
     """Let the running backward pass of a compiled graph be repeated. Autograd still frees them when it is done."""
     node: Any = torch._C._current_autograd_node()
+    if not hasattr(node, "maybe_clear_saved_tensors"):
+        yield
+        return
     node.maybe_clear_saved_tensors = lambda: None
     try:
         yield

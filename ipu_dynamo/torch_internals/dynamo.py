@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._guards import TracingContext
 
 from ipu_dynamo.overrides import on_this_thread
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def is_weight(placeholder: torch.fx.Node) -> bool:
@@ -60,6 +62,17 @@ def guard_while(holds: Callable[[], bool], description: str) -> None:
 
     if TracingContext.try_get() is not None:
         install_guard(GlobalStateSource().make_guard(add_guard))
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """Dynamo starts no frame at it, nor at anything that it calls. `torch.compiler.disable` would slow each call.
+
+    A `backward()` within a compiled function runs while Dynamo is looking for frames.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_for_dynamo(error: Exception) -> bool:

@@ -56,6 +56,16 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def view_again(view: torch.Tensor, parent: torch.Tensor) -> torch.Tensor:
+    """The same view of the same memory, which autograd knows as one of `parent`."""
+    replayed = view._view_func(parent) if view_base(parent) is None else None  # None if its base is laid out otherwise
+    return parent.as_strided(view.shape, view.stride(), view.storage_offset()) if replayed is None else replayed
+
+
+def lazy_zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._efficientzerotensor(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
 def latest_value(tensor: torch.Tensor) -> torch.Tensor:
     """The traced value behind a functional tensor, after all writes to it and to its aliases."""
     if not isinstance(tensor, FunctionalTensor):

@@ -76,6 +76,16 @@ def test_a_cached_function_keeps_its_estimates_and_takes_absent_gradients(traces
     assert y.grad is None and len(traces) == 1 and estimates(warm) == estimates(cold)
 
 
+def test_a_cached_function_passes_gradients_between_its_results(traces):
+    def two_results(x):
+        return (hidden := x.sin()), hidden.square().sum()
+
+    for _ in range(2):
+        hidden, loss = afresh(two_results, dynamic=True)(torch.randn(5, requires_grad=True))
+        torch.testing.assert_close(torch.autograd.grad(loss, hidden)[0], 2 * hidden)
+    assert len(traces) == 1
+
+
 def test_the_guards_that_tracing_added_hold_after_a_hit(traces, monkeypatch):
     """This decomposition stands for any that branches on a size."""
     table = {torch.ops.aten.sin.default: lambda x: x * 2 if x.shape[0] > 4 else x * 3}

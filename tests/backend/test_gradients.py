@@ -71,30 +71,6 @@ def test_a_vectorized_jacobian():
     )
 
 
-def test_a_graph_break_lets_gradients_reach_an_intermediate_result():
-    def program(x):
-        hidden = x.sin()
-        torch._dynamo.graph_break()
-        return hidden, hidden.square().sum()
-
-    hidden, loss = torch.compile(program, backend="ipu")(torch.randn(5, requires_grad=True))
-    assert_same(torch.autograd.grad(loss, hidden)[0], 2 * hidden)
-
-
-def test_a_retained_gradient_is_whole_or_refused():
-    def program(x):
-        hidden = x.sin()
-        return hidden, hidden.square().sum(), hidden.detach() * x
-
-    compiled, x = torch.compile(program, backend="ipu"), torch.randn(5, requires_grad=True)
-    hidden, loss, detached = compiled(x)
-    hidden.retain_grad()
-    (3 * hidden + detached).sum().backward(retain_graph=True)
-    assert hidden.grad.tolist() == [3] * 5
-    with pytest.raises(RuntimeError, match=r"retain_grad\(\) was called on a result of shape \[5\]"):
-        (hidden.sum() + loss).backward()
-
-
 def test_arguments_that_are_not_plain_memory():
     x = torch.randn(3, 4)
     arguments = x, torch._neg_view(x), torch._efficientzerotensor(3, 4), torch.complex(x, x).conj()

@@ -51,6 +51,16 @@ def test_dynamic_sizes_and_gradients(reloaded):
         assert len(profile.calls) == 2 and not profile.host_ops
 
 
+def with_its_loss(x):
+    return (hidden := x.sin()), hidden.square().sum()
+
+
+def test_gradients_between_results(tmp_path):
+    save(with_its_loss, (x := torch.randn(5, requires_grad=True),), tmp_path / "saved")
+    hidden, loss = torch.compiler.load_compiled_function(io.BytesIO((tmp_path / "saved").read_bytes()))(x)
+    torch.testing.assert_close(torch.autograd.grad(loss, hidden)[0], 2 * hidden)
+
+
 def test_frozen_weights_are_those_of_the_caller(reloaded):
     x, weight = torch.randn(5, 4), nn.Parameter(torch.randn(3, 4))
     with torch.no_grad(), ipu_dynamo.profile() as profile:

@@ -141,3 +141,14 @@ def _zeros_for(node: fx.Node, value: Tensor) -> fx.Node:
         return graph.call_function(torch.ops.aten.full_like.default, (node, 0))
     graph.erase_node(node)
     return graph.call_function(torch.ops.aten.full.default, (list(value.shape), 0), {"dtype": value.dtype})
+
+
+def read_as_zeros(placeholder: fx.Node) -> None:
+    """Have the graph read at most the shape of an input."""
+    graph, users = placeholder.graph, list(placeholder.users)
+    if users and is_gradient(placeholder.meta.get("val")):
+        with graph.inserting_before(min(users)):
+            zeros = graph.call_function(torch.ops.aten.full_like.default, (placeholder, 0))
+        zeros.meta = dict(placeholder.meta)
+        for user in users:
+            user.replace_input_with(placeholder, zeros)

@@ -1,61 +1,180 @@
 """Results that other results of the same graph are computed from.
 
-Autograd sees a compiled graph as one step, so the gradient that reaches such a result lacks its uses inside the graph.
+Autograd sees a compiled graph as one step, so the gradient that reaches such a result would lack its uses inside the
+graph. While AOT autograd traces, we mark each result's gradient in the backward graph, and sort the results into tiers
+by what they are computed from. `links.py` shows autograd those tiers, and `stages.py` cuts the graph at the marks.
 """
 
-import weakref
+from __future__ import annotations
+
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor, fx
+from torch.autograd.function import BackwardCFunction
 
-from ipu_dynamo.torch_internals import pytree
+from ipu_dynamo.capture.control_flow import tracer
+from ipu_dynamo.capture.control_flow.absent import reads_only_shapes
+from ipu_dynamo.capture.dynamo.placement import is_strided
+from ipu_dynamo.torch_internals import TracedGradients, is_tangent, pytree, view_base, was_written
 
-Dependents = Mapping[int, frozenset[int]]
-
-
-def dependents_among_results(graph: fx.Graph) -> Dependents:
-    """By the position of each such result, those of the results that its gradient would flow back from."""
-    results = pytree.tree_leaves(graph.output_node().args[0])
-    positions = defaultdict(set)
-    for position, result in enumerate(results):
-        if isinstance(result, fx.Node):
-            positions[result].add(position)
-    reached: dict[fx.Node, frozenset[int]] = {}
-    for node in reversed(graph.nodes):
-        users = filter(_may_have_gradient, node.users)
-        reached[node] = frozenset().union(*(reached[user].union(positions.get(user, ())) for user in users))
-    return {position: reached[node] for node, places in positions.items() for position in places if reached[node]}
+_MARK = "gradient_of"
 
 
-def _may_have_gradient(node: fx.Node) -> bool:
-    values = pytree.tree_leaves(node.meta.get("example_value"))
-    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+class Place(NamedTuple):
+    """A tensor that a call gives a gradient: a result, an argument that it changes, or the base of a returned view."""
+
+    kind: Literal["result", "argument", "base"]
+    position: int
 
 
-class InnerResults:
-    """Those of one call. It keeps none of them alive."""
+class Alias(NamedTuple):
+    """A result that is another one, or a view of it. Autograd carries its gradient there, outside the graph."""
 
-    def __init__(self, dependents: Dependents, results: Sequence[Any], step: Any) -> None:
-        self._dependents = dependents
-        self._tensors = {
-            place: weakref.ref(results[place]) for place in dependents if isinstance(results[place], Tensor)
-        }
-        self._gradient_numbers = {
-            place: result.output_nr
-            for place, result in enumerate(results)
-            if isinstance(result, Tensor) and result.grad_fn is step
-        }
+    place: Place
+    parent: Place | None  # None for an argument that is left as it was
+    is_same: bool = False
 
-    def refuse_partial_gradients(self, gradients: Sequence[Any]) -> None:
-        for place, reference in self._tensors.items():
-            tensor = reference()
-            if tensor is not None and tensor.retains_grad:
-                numbers = map(self._gradient_numbers.get, self._dependents[place])
-                if any(number is not None and gradients[number] is not None for number in numbers):
-                    raise RuntimeError(
-                        f"retain_grad() was called on a result of shape {list(tensor.shape)} that its compiled graph "
-                        "also uses, and its gradient would lack that use. "
-                        "Call torch._dynamo.graph_break() after computing it."
-                    )
+
+@dataclass
+class Tier:
+    """Results that are computed only from those of earlier tiers."""
+
+    members: list[Place] = field(default_factory=list)
+    aliases: list[Alias] = field(default_factory=list)  # each comes after its parent
+    marks: dict[Place, str] = field(default_factory=dict)  # the backward graph's node for each gradient that it has
+
+
+class Marker:
+    """Serves one run of AOT autograd."""
+
+    def __init__(self) -> None:
+        self._aliases: dict[Place, Alias] = {}  # of every place, as if it were one
+        self._custom_views: set[int] = set()
+
+    @contextmanager
+    def marking(self, module: fx.GraphModule) -> Iterator[None]:
+        graph, output = module.graph, module.graph.output_node()
+        with graph.inserting_before(output):
+            operands = graph.find_nodes(op="placeholder"), pytree.tree_leaves(output.args[0])
+            call = graph.create_node("call_function", self._mark, operands, name="mark_gradients")
+        try:
+            yield
+        finally:
+            graph.erase_node(call)
+
+    def _mark(self, arguments: Sequence[Any], results: Sequence[Any]) -> None:
+        """Hooks at the end of the traced function see what the user's hooks would see after an eager call."""
+        self._custom_views |= {n for n, x in enumerate(results) if _is_computed(x) and _is_custom_view(x)}
+        if not tracer.capturing():
+            return
+        tensors = {Place("argument", n): x for n, x in enumerate(arguments) if _is_computed(x) and was_written(x)}
+        tensors |= {Place("result", n): x for n, x in enumerate(results) if _is_computed(x)}
+        if len(tensors) < 2:
+            return
+        given = set(map(id, arguments))
+        for place, tensor in list(tensors.items()):
+            if place.kind == "result" and _is_computed(base := view_base(tensor)) and id(base) not in given:
+                tensors[Place("base", place.position)] = base
+        firsts: dict[tuple[Any, int], Place] = {}
+        for place, tensor in tensors.items():
+            if firsts.setdefault((tensor.grad_fn, tensor.output_nr), place) == place:
+                tensor.register_hook(partial(_marked, place))
+        for place, tensor in tensors.items():
+            first = firsts[tensor.grad_fn, tensor.output_nr]
+            viewed = (firsts[edge] for edge in _edges_to_base(tensor) if edge in firsts)
+            parent = next((each for each in viewed if _can_be_viewed(tensors[each], tensor)), None)
+            self._aliases[place] = Alias(place, parent) if first == place else Alias(place, first, is_same=True)
+
+    def loses_a_custom_gradient(self, traced: TracedGradients) -> bool:
+        """Whether AOT autograd makes a result again as a plain view, though an autograd function gave that view."""
+        return not self._custom_views.issubset(traced.results)
+
+    def tiers(self, backward: fx.Graph, traced: TracedGradients) -> list[Tier] | None:
+        """Empty for a graph with one result. None if a gradient gets through the backward graph past all marks."""
+        entering = [Place("argument", n) for n in traced.arguments] + [Place("result", n) for n in traced.results]
+        entering += [Place("base", n) for n in traced.bases]
+        members = [place for place in entering if place in self._aliases and not self._aliases[place].is_same]
+        others = [place for place in self._aliases if place.kind == "result" and place not in members]
+        known = {*members, *others}
+        marks = {node: node.meta[_MARK] for node in backward.nodes if node.meta.get(_MARK) in known}
+        if not marks:
+            return []
+        heights = _heights(backward, marks, members)
+        if heights is None:
+            return None
+        aliases = [self._aliases[place] for place in others]
+        aliases = [alias if alias.parent in known else Alias(alias.place, None) for alias in aliases]
+        return _in_tiers(heights, aliases, {place: node.name for node, place in marks.items()})
+
+
+def _is_computed(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.grad_fn is not None
+
+
+def _marked(place: Place, gradient: Tensor | None) -> Tensor | None:
+    if gradient is not None:
+        gradient = torch.ops.aten.alias(gradient) if is_strided(gradient) else gradient.clone()
+        tracer.node_of(gradient).meta[_MARK] = place
+    return gradient
+
+
+def _edges_to_base(view: Tensor) -> Iterator[tuple[Any, int]]:
+    """Where autograd has each tensor that a view was taken from, the nearest first."""
+    base, step = view_base(view), view.grad_fn
+    while base is not None and step is not None and step is not base.grad_fn and step.next_functions:
+        yield step.next_functions[0]
+        step = step.next_functions[0][0]
+
+
+def _is_custom_view(tensor: Tensor) -> bool:
+    steps = [tensor.grad_fn, *(step for step, _ in _edges_to_base(tensor))]
+    return any(isinstance(step, BackwardCFunction) for step in steps[:-1])  # the last is the base's
+
+
+def _can_be_viewed(parent: Tensor, view: Tensor) -> bool:
+    """Whether the view can be made again from it. `as_strided` changes nothing but the layout."""
+    is_alike = (parent.dtype, parent.is_conj(), parent.is_neg()) == (view.dtype, view.is_conj(), view.is_neg())
+    return is_alike or parent is view_base(view)
+
+
+def _heights(backward: fx.Graph, marks: dict[fx.Node, Place], members: Sequence[Place]) -> dict[Place, int] | None:
+    """For each member, the most marks that its gradient passes on any way through the graph."""
+    heights = dict.fromkeys(members, 0)
+    ahead: dict[fx.Node, int] = {}
+    unmarked = {backward.output_node()}  # the nodes that reach it by a way without marks
+    for node in reversed(backward.nodes):
+        ahead[node] = max((ahead[user] for user in node.users), default=0)
+        if node not in marks:
+            if not (unmarked.isdisjoint(node.users) or reads_only_shapes(node)):
+                unmarked.add(node)
+            continue
+        if marks[node] in heights:
+            heights[marks[node]] = ahead[node]
+            ahead[node] += 1
+        else:
+            ahead[node] = max(ahead[node], 1)  # a view shares the tier of its parent
+    return None if any(node.op == "placeholder" and is_tangent(node) for node in unmarked) else heights
+
+
+def _in_tiers(heights: dict[Place, int], aliases: list[Alias], marks: dict[Place, str]) -> list[Tier]:
+    """A changed argument has a tier to itself, never the first: autograd may refuse to link it along with others."""
+    first = (0, -1)
+    tiers: dict[tuple[int, int], Tier] = defaultdict(Tier, {first: Tier()})
+    tier_of: dict[Place | None, Tier] = {None: tiers[first]}
+    for place, height in heights.items():
+        tier_of[place] = tiers[height, place.position if place.kind == "argument" else -1]
+        tier_of[place].members.append(place)
+    while aliases:
+        for alias in [alias for alias in aliases if alias.parent in tier_of]:
+            tier_of[alias.place] = tier_of[alias.parent]
+            tier_of[alias.place].aliases.append(alias)
+            aliases.remove(alias)
+    for place, name in marks.items():
+        tier_of[place].marks[place] = name
+    return [tiers[key] for key in sorted(tiers)]

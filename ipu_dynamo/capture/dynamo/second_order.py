@@ -27,13 +27,19 @@ def refusing_second_order(backward: Callable[[list[Any]], Any]) -> Callable[[lis
 
 
 def _tie_gradients_to_leaves(node: Node) -> None:
-    leaves = _leaves_behind(node)
-
     def tie(gradients: Sequence[Tensor | None], _: Any) -> tuple[Tensor | None, ...]:
         hook.remove()
-        return tuple(None if gradient is None else _Refusal.apply(gradient, *leaves) for gradient in gradients)
+        return refusing(gradients, node)
 
     hook = node.register_hook(tie)
+
+
+def refusing(
+    gradients: Sequence[Tensor | None], node: Node, others: Sequence[Tensor | None] = ()
+) -> tuple[Tensor | None, ...]:
+    """The same gradients, which raise when differentiated by any of `others`, or by a leaf that `node` leads to."""
+    causes = [*_leaves_behind(node), *others]
+    return tuple(None if gradient is None else _Refusal.apply(gradient, *causes) for gradient in gradients)
 
 
 def _leaves_behind(start: Node) -> list[Tensor]:
@@ -47,7 +53,7 @@ def _leaves_behind(start: Node) -> list[Tensor]:
 
 class _Refusal(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, gradient: Tensor, *leaves: Tensor) -> Tensor:
+    def forward(context: Any, gradient: Tensor, *causes: Tensor | None) -> Tensor:
         return gradient.detach()
 
     @staticmethod
