@@ -21,6 +21,7 @@ _KINDS = {
     "decodeattention": "attention",
     "pack": "GEMM packing",
     "depthwise": "depthwise convolution",
+    "depthwisegradient": "depthwise convolution",
     "depthfirst": "depthwise convolution and GEMMs",
     "attentiongradient": "attention",
     "fourier": "FFT",

@@ -143,7 +143,7 @@ class _Ring:
     """The lines of the padded input that one output line reads. Each new line takes the place of the oldest."""
 
     def __init__(self, k: Kernel, producer: Producer, depthwise: Depthwise, target: Cpu) -> None:
-        self.k, self.producer, self.target, self.taps = k, producer, target, typical(depthwise.taps[0].extent)
+        self.k, self.producer, self.target, self.taps = k, producer, target, typical(depthwise.line_tap.extent)
         self.length = (self.taps - 1) * producer.dilation + 1
         self.memory = k.scratch(self.length * producer.line_size, producer.buffer.dtype)
         self.starts = k.scratch(self.taps, torch.int64)  # of the line under each tap
@@ -176,6 +176,6 @@ class _Ring:
             k.store(self.starts, tap, self._start_of(first + tap * producer.dilation))
 
     def read_by(self, depthwise: Depthwise) -> Depthwise:
-        producer, tap = self.producer, depthwise.taps[0]
+        producer, tap = self.producer, depthwise.line_tap
         shift = index_of(self.starts[positions([tap])[0]]) - producer.first * producer.line_size
         return _moved(depthwise, producer.buffer, self.memory, (*depthwise.axes[:2], tap), shift)

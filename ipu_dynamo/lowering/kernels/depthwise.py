@@ -6,9 +6,10 @@ A strip of neighbouring outputs is summed together, so that they share the loads
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from ipu_dynamo.codegen.loops.builder import Kernel
-from ipu_dynamo.codegen.loops.expressions import Expr, constant, fma
+from ipu_dynamo.codegen.loops.expressions import Expr, Local, constant, fma, shuffle
 from ipu_dynamo.codegen.loops.indices import Axis, Index, ceil_divide, extents, product, typical, unflatten
 from ipu_dynamo.codegen.loops.nodes import substitute
 from ipu_dynamo.codegen.target import Cpu
@@ -24,6 +25,9 @@ class Depthwise(WithEpilogue):
     taps: tuple[Axis, ...]
     patch: Expr
     weight: Expr
+    # Where a vector holds several groups, each lane multiplies only its own input. The first tap then counts turns:
+    # after each, the sums move on by a lane within their group.
+    turns: bool = False
 
     @property
     def result_axes(self) -> tuple[Axis, ...]:
@@ -55,8 +59,20 @@ class Depthwise(WithEpilogue):
         return product(grid)
 
     def _sums(self, k: Kernel, places: list[dict[Axis, Index]], width: int) -> list[Expr]:
-        *outer, last = self.taps
         totals = [k.variable(constant(0, self.sums.dtype), width) for _ in places]
+        if not self.turns:
+            self._add_taps(k, places, totals, self.taps)
+            return list(totals)
+        group = typical(self.taps[0].extent)
+        turned = [lane // group * group + (lane + 1) % group for lane in range(width)]
+        with k.loop(group) as turn:
+            self._add_taps(k, [place | {self.taps[0]: turn} for place in places], totals, self.taps[1:])
+            for total in totals:
+                k.assign(total, shuffle(total, total, width, turned))
+        return list(totals)
+
+    def _add_taps(self, k: Kernel, places: list[dict[Axis, Index]], totals: list[Local], axes: Sequence[Axis]) -> None:
+        *outer, last = axes
         with k.loops(extents(outer)) as point:
             uses = defaultdict(list)
             for tap in range(typical(last.extent)):
@@ -64,9 +80,17 @@ class Depthwise(WithEpilogue):
                 weight = k.let(substitute(self.weight, places[0] | taps))
                 for place, total in zip(places, totals):
                     uses[substitute(self.patch, place | taps)].append((weight, total))
-            # Each input is used up at once, which leaves the registers to the sums and the weights.
-            for load, pairs in uses.items():
-                value = k.let(load)
-                for weight, total in pairs:
-                    k.assign(total, fma(value, weight, total))
-        return list(totals)
+            add_products(k, uses)
+
+    @property
+    def line_tap(self) -> Axis:
+        """The tap of the first dimension."""
+        return self.taps[self.turns]
+
+
+def add_products(k: Kernel, uses: Mapping[Expr, Sequence[tuple[Expr, Local]]]) -> None:
+    """Add each input, times its factors, to their sums. It is used up at once, which leaves the registers to those."""
+    for load, pairs in uses.items():
+        value = k.let(load)
+        for factor, total in pairs:
+            k.assign(total, fma(value, factor, total))

@@ -156,7 +156,9 @@ def weight_gradient(x: Lazy, gradient: Lazy, windows: Sequence[Window], groups: 
         return winograd.weight_gradient(x, gradient, windows, size).permute([3, 0, 1, 2])
     taps, patches = [w.taps for w in windows], windows_of(with_halo(x, windows), windows)
     gradient = with_halo(gradient, [Window(extent, 1) for extent in outputs])
-    if ins == 1 and groups != 1:
+    if narrow_groups.has_narrow_gradient((outs, ins, *taps), groups, patches.dtype):
+        result = narrow_groups.weight_gradient(patches, gradient, groups)
+    elif ins == 1 and groups != 1:
         shape = (batch, outs, *outputs, *taps)
         products = Lazy(
             shape, patches.dtype, lambda i: gradient[i[: 2 + count]] * patches[(i[0], i[1] // (outs // groups), *i[2:])]

@@ -162,7 +162,7 @@ def _as_producer(work: Product, inside: View, fill: Expr, depthwise: Depthwise) 
         or work.axes.column.extent != channels
     ):
         return None
-    index, outer = depthwise.patch.loads[0].index, (*depthwise.axes[:2], depthwise.taps[0])
+    index, outer = depthwise.patch.loads[0].index, (*depthwise.axes[:2], depthwise.line_tap)
     first = typical(index) // line_size
     stride, dilation = (typical(stride_along(index, axis) or 0) // line_size for axis in outer[1:])
     along_line = (
@@ -183,5 +183,5 @@ def _band(depthwise: Depthwise, threads: int) -> int:
 
 
 def _repeated_share(producer: Producer, depthwise: Depthwise, band: int) -> float:
-    shared = (typical(depthwise.taps[0].extent) - 1) * producer.dilation + 1 - producer.stride
+    shared = (typical(depthwise.line_tap.extent) - 1) * producer.dilation + 1 - producer.stride
     return shared * (blocks_in(typical(depthwise.axes[1].extent), band) - 1) / typical(producer.line.extent)

@@ -112,6 +112,32 @@ def test_groups_that_are_narrower_than_a_vector(dice, check_kernel):
     check_kernel(both, x, w, tensor(dice, *forward(x.double(), w.double()).shape, dtype=dtype))
 
 
+@seeded(6)
+def test_weight_gradient_of_narrow_groups(dice, check_kernel):
+    count, dtype, ins = dice.choice([1, 2, 2, 3]), dice.choice(FLOAT_TYPES), dice.choice([1, 1, 2, 16])
+    groups, outs = dice.choice([2, 5, 300 // ins]), dice.choice([ins, ins, 1, 3]) if ins < 16 else dice.randint(1, 4)
+    taps, stride, dilation = (
+        [dice.choice(each) for _ in range(count)] for each in ([1, 3, 3, 5], [1, 1, 2], [1, 1, 2])
+    )
+    taps[-1] = dice.choice([taps[-1], 15]) if count == 1 else taps[-1]
+    space = [tap * step + dice.randint(0, (150, 12, 2)[count - 1]) for tap, step in zip(taps, dilation)]
+    x, w = tensor(dice, 3, groups * ins, *space, dtype=dtype), tensor(dice, groups * outs, ins, *taps, dtype=dtype)
+    forward, both = with_gradients(stride, [tap // 2 for tap in taps], dilation, False, groups)
+    upstream = tensor(dice, *forward(x.double(), w.double()).shape, dtype=dtype)
+    assert "depthwisegradient" in kinds(check_kernel(lambda *args: both(*args)[1][1], x, w, upstream))
+
+
+def test_weight_gradient_of_narrow_groups_at_run_time_sizes(compile_guarded):
+    def gradient(x):
+        return torch.nn.grad.conv2d_weight(x[:, :8], (8, 2, 3, 3), x[:, 8:16], padding=1, groups=4)
+
+    compiled = compile_guarded(gradient, torch.randn(2, 17, 9, 11), symbolic=True)
+    assert "depthwisegradient" in kinds(compiled.program)
+    for batch, height, width in (2, 9, 11), (5, 4, 3), (3, 6, 135):
+        x = torch.randint(-3, 4, (batch, 17, height, width)).float()
+        assert torch.equal(compiled([x])[0], gradient(x))
+
+
 def test_a_nan_stays_in_its_group(run_guarded):
     x, w = torch.randn(1, 16, 6, 6), torch.randn(16, 2, 3, 3)
     x[0, 5, 3, 3] = torch.nan
