@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 
-from ipu_dynamo.codegen.loops.builder import Kernel, vector_widths
+from ipu_dynamo.codegen.loops.builder import Kernel
 from ipu_dynamo.codegen.loops.expressions import (
     Buffer,
     Expr,
     Load,
-    apply,
     constant,
     fold_lanes,
     function,
-    is_less,
-    shuffle,
     where,
 )
 from ipu_dynamo.codegen.loops.indices import (
@@ -34,10 +29,10 @@ from ipu_dynamo.codegen.loops.nodes import substitute
 from ipu_dynamo.codegen.target import Cpu
 from ipu_dynamo.lowering.kernels.attention_head import AttentionInputs, Head
 from ipu_dynamo.lowering.kernels.gemm.register_tile import Submatrix
+from ipu_dynamo.lowering.kernels.running_softmax import RunningSoftmax, finite
 from ipu_dynamo.lowering.tasks import KernelWork
 
 _PIECES_PER_THREAD = 2
-_EXPONENTIALS = 4
 _SLAB_KEYS = 256  # at a time, so that their scores and each panel of their values stay near the core
 
 
@@ -67,8 +62,7 @@ class Attention(KernelWork):
         slab = typical(round_up(_SLAB_KEYS, head.shape.columns))
         is_short = isinstance(head.keys, int) and head.keys <= 2 * slab
         slab = max(typical(head.keys), 1) if is_short else slab
-        scores, mixed = head.matrix(head.block, slab), head.matrix(head.block, head.features)
-        softmax = _RunningSoftmax(head, scores, mixed)
+        softmax = RunningSoftmax(head, slab)
 
         # Pieces take blocks in turn, which evens out a causal mask's triangle.
         with k.loop(k.pinned(ceil_divide(blocks - piece, pieces))) as turn:
@@ -79,15 +73,15 @@ class Attention(KernelWork):
             with k.loop(1 if is_short else k.pinned(ceil_divide(visible, slab))) as number:
                 span = number * slab, visible if is_short else k.block_length(number * slab, slab, visible)
                 panels = Submatrix(keys.buffer, span[0] * head.features, keys.stride)
-                head.multiply(queries, panels, scores, (count, span[1], head.features))
+                head.multiply(queries, panels, softmax.scores, (count, span[1], head.features))
                 with k.loop(count) as row:
                     softmax.take(row, first + row, *span)
-                head.mix(scores, values, mixed, count, span)
+                head.mix(softmax.weights, values, softmax.mixed, count, span)
             with k.loop(count) as row:
                 self._finish(head, softmax, row, first + row)
         return batches * heads * pieces
 
-    def _finish(self, head: Head, softmax: _RunningSoftmax, row: Index, query: Index) -> None:
+    def _finish(self, head: Head, softmax: RunningSoftmax, row: Index, query: Index) -> None:
         k, mixed = head.k, softmax.mixed
         total = fold_lanes("add", softmax.sums[row * head.lanes + lane(head.lanes)], head.lanes)
         total = k.let(where(total.eq(0.0), 1.0, total))
@@ -97,60 +91,9 @@ class Attention(KernelWork):
         for feature, _ in k.vector_loop(head.features, head.lanes):
             head.put(self.out, mixed.buffer[row * mixed.stride + feature] * factor, query=query, feature=feature)
         if self.is_trained:
-            peak, rest = _finite(softmax.peaks[row]), function("log", total)
+            peak, rest = finite(softmax.peaks[row]), function("log", total)
             for place, term in zip(self.logsumexp, (peak + rest,) if len(self.logsumexp) == 1 else (peak, rest)):
                 head.put(place, term, query=query)
-
-
-def _finite(peak: Expr) -> Expr:
-    """What is taken from the scores. While every key has been masked, the weights are then zeros and not NaN."""
-    return where(peak.eq(-math.inf), 0.0, peak)
-
-
-class _RunningSoftmax:
-    """For each query of a block: the greatest score so far, and the sum of the weights relative to it."""
-
-    def __init__(self, head: Head, scores: Submatrix, mixed: Submatrix) -> None:
-        self.head, self.scores, self.mixed = head, scores, mixed
-        self.peaks = head.k.scratch(head.block, head.dtype)
-        self.sums = head.k.scratch(head.block * head.lanes, head.dtype)  # a vector of partial sums for each
-
-    def take(self, row: Index, query: Index, first_key: Index, count: Index) -> None:
-        """Turn a row of products into weights, and bring what earlier keys gave to the same peak."""
-        head, scores = self.head, self.scores
-        k, lanes, start = head.k, head.lanes, row * scores.stride
-        peaks = {width: k.variable(constant(-math.inf, head.dtype), width) for width in vector_widths(count, lanes)}
-        for key, width in k.vector_loop(count, lanes):
-            score = k.let(head.score(scores.buffer[start + key], query, first_key + key))
-            k.store(scores.buffer, start + key, score)
-            k.assign(peaks[width], apply("larger", peaks[width], score))
-        if count % lanes != 0:
-            k.store(scores.buffer, start + count + lane(lanes), -math.inf)
-        folded = [fold_lanes("larger", peak, width) for width, peak in peaks.items()]
-        peak, sums = k.variable(apply("larger", folded[0], folded[-1])), k.variable(constant(0, head.dtype), lanes)
-        if first_key != 0:
-            with k.when(is_less(0, first_key)):
-                k.assign(peak, apply("larger", peak, self.peaks[row]))
-                factor = k.let(function("exp_of_nonpositive", self.peaks[row] - _finite(peak)))
-                k.assign(sums, self.sums[row * lanes + lane(lanes)] * factor)
-                for feature, _ in k.vector_loop(head.features, lanes):
-                    place = row * self.mixed.stride + feature
-                    k.store(self.mixed.buffer, place, self.mixed.buffer[place] * factor)
-        k.store(self.peaks, row, peak)
-
-        offset = k.let(_finite(peak))
-        # An exponential is a long chain of steps, so several vectors go through it together.
-        wide, padded = _EXPONENTIALS * lanes, round_up(count, lanes)
-        for done, extent, width in ((0, padded // wide * wide, wide), (padded // wide * wide, padded % wide, lanes)):
-            with k.loop(extent // width) as vector:
-                key = done + vector * width
-                weight = k.let(function("exp_of_nonpositive", scores.buffer[start + key + lane(width)] - offset))
-                k.store(
-                    scores.buffer, start + key + lane(width), head.dropped(weight, query, first_key + key + lane(width))
-                )
-                parts = [shuffle(weight, weight, width, range(at, at + lanes)) for at in range(0, width, lanes)]
-                k.assign(sums, sums + functools.reduce(operator.add, parts))
-        k.store(self.sums, row * lanes + lane(lanes), sums)
 
 
 class AttentionGradient(KernelWork):
@@ -199,7 +142,7 @@ class AttentionGradient(KernelWork):
                     score = head.score(weights.buffer[place], query, key)
                     for term in self.logsumexp:
                         score -= head.at(term, query)
-                    weight = k.let(function("exp_of_nonpositive", score))
+                    weight = k.let(function("attention_weight", score))
                     slope = head.dropped(slopes.buffer[place], query, key) - head.at(self.row_terms, query)
                     kept, slope = k.let(head.dropped(weight, query, key)), k.let(weight * slope * inputs.scale)
                     k.store(weights.buffer, place, kept)

@@ -24,6 +24,7 @@ from ipu_dynamo.codegen.loops.nodes import Node, substitute
 from ipu_dynamo.lowering.counting import smaller
 from ipu_dynamo.lowering.kernels.gemm.packing import pack_panel
 from ipu_dynamo.lowering.kernels.gemm.register_tile import Left, Submatrix, TileShape, multiply
+from ipu_dynamo.lowering.kernels.gemm.tiling import even_block
 from ipu_dynamo.lowering.kernels.sharing import divides_well
 
 _QUERY_TILES = 8  # register tiles in a block of queries
@@ -48,7 +49,10 @@ class AttentionInputs(Node):
     @property
     def block(self) -> int:
         """How many queries are taken together."""
-        return _QUERY_TILES * self.shape.rows
+        queries, most = self.axes[2].extent, _QUERY_TILES * self.shape.rows
+        if self.is_causal or self.reach is not None or not isinstance(queries, int):
+            return most
+        return even_block(queries, most * 1.5, self.shape.rows)  # no keys are skipped, so larger blocks waste nothing
 
     def pieces(self, threads: int, per_thread: int) -> int:
         """Into how many to cut each head's queries. Each packs the keys again, so no more than the threads need."""

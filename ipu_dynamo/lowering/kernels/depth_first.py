@@ -92,7 +92,7 @@ class DepthFirst(KernelWork):
         images, lines = extents(self.depthwise.axes[:2])
         grid = images, ceil_divide(lines, self.band)
         image, band = map(k.pinned, unflatten(tile, grid))
-        ring = self.producer and _Ring(k, self.producer, self.depthwise, target)
+        ring = None if self.producer is None else _Ring(k, self.producer, self.depthwise, target)
         with k.loop(k.block_length(band * self.band, self.band, lines)) as offset:
             line = k.pinned(band * self.band + offset)
             depthwise, consumer = self.depthwise, self.consumer
@@ -102,7 +102,8 @@ class DepthFirst(KernelWork):
             if consumer is not None:
                 (between,), axes = depthwise.outputs(), depthwise.axes
                 one_line = k.scratch(product(extents(axes[2:])), between.dtype)
-                depthwise, consumer = (_moved(work, between, one_line, axes[:2]) for work in (depthwise, consumer))
+                depthwise = _moved(depthwise, between, one_line, axes[:2])
+                consumer = _moved(consumer, between, one_line, axes[:2])
             here = dict(zip(depthwise.axes[:2], (image, line)))
             _emit_whole(k, substitute(depthwise.with_(axes=depthwise.axes[2:]), here), target)
             if consumer is not None:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ipu_dynamo.codegen.loops.builder import Kernel, address_of
-from ipu_dynamo.codegen.loops.expressions import Buffer, Load, Local, constant, shuffle
+from ipu_dynamo.codegen.loops.expressions import Buffer, Expr, Load, Local, constant, shuffle
 from ipu_dynamo.codegen.loops.indices import Axis, Index, Lane, ceil_divide, extents, product, typical, unflatten
 from ipu_dynamo.codegen.loops.nodes import Node, substitute
 from ipu_dynamo.codegen.target import Cpu
@@ -151,9 +151,10 @@ class DepthwiseGradient(KernelWork):
             k.store(sums.buffer, sums.index, sums + total)
 
     def _add_pixels(self, k: Kernel, pixels: list[Place], places: list[Place], totals: list[Local]) -> None:
-        uses = defaultdict(list)
+        uses: defaultdict[Expr, list[tuple[Expr, Local]]] = defaultdict(list)
         for pixel in pixels:
             for place, total in zip(places, totals):
+                upstream: Expr
                 patch, upstream = substitute((self.patch, self.upstream), pixel | place)
                 if self.spreads:
                     group, width = typical(self.taps[0].extent), k.widths[total]

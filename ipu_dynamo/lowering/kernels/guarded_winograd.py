@@ -57,12 +57,12 @@ Grid = Sequence[Sequence[Expr]]
 
 
 class GuardedWinograd(WithEpilogue):
-    axes: tuple[Axis, Axis, Axis, Axis]  # image, row, column, channel
-    taps: tuple[Axis, Axis, Axis, Axis]  # those of any further dimensions, down, across, input channel
+    axes: tuple[Axis, ...]  # image, row, column, channel
+    taps: tuple[Axis, ...]  # those of any further dimensions, down, across, input channel
     patch: Load  # at all but the channel, and linear in the row, the column and their taps
     panels: Buffer  # `[panel][*taps][column]`
     magnitudes: Buffer  # `[panel][the taps together, the smallest][depth][column]`
-    dilation: tuple[int, int]
+    dilation: tuple[int, ...]
     shape: TileShape
     tile_block: int
     column_block: int

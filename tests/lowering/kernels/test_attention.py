@@ -73,6 +73,23 @@ def test_many_keys_go_a_slab_at_a_time(dice, check_kernel):
     check_kernel(attention_both_ways, q, k, v + 1, upstream, mask, symbolic=dice.random() < 0.5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_later_keys_may_score_far_above_or_below_the_first(dtype, run_guarded):
+    q, k, v = (torch.randn(1, 2, length, 16, dtype=dtype) for length in (24, 1300, 1300))
+    place = torch.arange(1300.0)
+    jumps = [torch.where(place == 900, rise, 0.0) for rise in (9, 11, 13, 90, 1e4, torch.inf, torch.nan)]
+    slopes = [place * slope for slope in (0.005, 0.03, 0.5, -0.5)]
+    late = [torch.where(place < start, low, 0.0) for start in (300, 800) for low in (-torch.inf, -1e9, -20)]
+    mask = torch.stack([*jumps, *slopes, *late, *[place * 0] * 7]).to(dtype)
+
+    def attend(q, k, v, mask):
+        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)[0]
+
+    (ours,), _ = run_guarded(attend, q, k, v, mask)
+    exact = (q.double() @ k.double().mT / 4 + mask).softmax(-1) @ v.double()
+    torch.testing.assert_close(ours, exact.to(dtype), rtol=0, atol=1000 * torch.finfo(dtype).eps, equal_nan=True)
+
+
 def test_a_nan_shows_through_a_mask_as_in_eager(run_guarded):
     def attend(q, k, v, mask):
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)[0]

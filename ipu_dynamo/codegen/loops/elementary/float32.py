@@ -21,6 +21,7 @@ from ipu_dynamo.codegen.loops.expressions import (
 _EXP = (0.499999981, 0.166665432, 0.0416672018, 0.00836658048, 0.00138825076)
 # 2^r for |r| <= 1/2
 _EXP2 = (1.0, 0.693147203, 0.240226479, 0.0555033247, 0.00961843737, 0.00133988749, 0.000153533606)
+_SHORT_EXP2 = (1.0, 0.693146978, 0.24022242, 0.0555073376, 0.00967151657, 0.00132647369)
 # (log(1 + f) - f + f^2 / 2) / f^3 for 1 + f within a factor of sqrt(2) of 1
 _LOG = (0.333333317, -0.250008211, 0.200012267, -0.166233565, 0.142017625, -0.131601951, 0.127615504, -0.0763442991)
 # erf(x) / x - 1 in x^2, for |x| <= 1
@@ -61,6 +62,14 @@ def _exp_of_nonpositive(x: Expr) -> Expr:
     n, p = _split_exponent(maximum(x, -88.0))
     scale = _power_of_two(n)
     return fma(p, scale, scale)
+
+
+def _attention_weight(x: Expr) -> Expr:
+    """`e^x` for x < 88, in fewer steps. It errs by two ulp, and by a third of what x's own rounding is worth."""
+    x = maximum(x, -88.0)
+    shifted = fma(x, 1 / math.log(2), _ROUNDER + 127)
+    fraction = fma(x, 1 / math.log(2), (_ROUNDER + 127) - shifted)
+    return polynomial(fraction, _SHORT_EXP2) * (shifted.bits_as(torch.int32) << 23).bits_as(torch.float32)
 
 
 def _exp2_of_moderate(x: Expr) -> Expr:
@@ -105,6 +114,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "cos": lambda x: _sine(x, 1),
     "erf": _erf,
     "exp": _exp,
+    "attention_weight": _attention_weight,
     "exp_of_nonpositive": _exp_of_nonpositive,
     "expm1_of_moderate": _expm1_of_moderate,
     "log": _log,

@@ -118,6 +118,7 @@ def sine(x: Expr, quarter_turns: int) -> Expr:
 
 
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    "attention_weight": exp,
     "bell": lambda x: exp(x * x * -0.5),
     "cos": lambda x: sine(x, 1),
     "erf": _erf,

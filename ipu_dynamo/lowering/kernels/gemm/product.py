@@ -104,7 +104,7 @@ class _BlockEmitter:
             self._finish(sum_on_matrix_unit(self.operands, self._scratch_sums()))
         elif (result := self._plain_result()) is not None:
             self._sum(result)
-        elif is_simple and self.has_light_epilogue and is_shallow(*extents(self.axes.parts[1:]), self.work.repeats):
+        elif is_simple and self.has_light_epilogue and is_shallow(extents(self.axes.parts[1:]), self.work.repeats):
             self._finish_in_registers()
         else:
             self._finish(self._sum(self._scratch_sums()))

@@ -18,8 +18,8 @@ _DEEPEST = 128
 _FEWEST_RESULTS = 32768  # that are worth the time to compile
 
 
-def is_shallow(rows: Index, columns: Index, runs: Index, steps: Index, repeats: int) -> bool:
-    is_static = all(isinstance(size, int) for size in (rows, columns, runs, steps))
+def is_shallow(sizes: Shape, repeats: int) -> bool:
+    (rows, columns, runs, steps), is_static = sizes, all(isinstance(size, int) for size in sizes)
     return is_static and typical(runs * steps) <= _DEEPEST and typical(rows * columns) * repeats >= _FEWEST_RESULTS
 
 
