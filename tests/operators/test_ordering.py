@@ -30,9 +30,33 @@ def test_selection_from_long_rows():
     assert_matches_eager(program, torch.randperm(9000).view(3, 3000).float(), gradients=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_selection_by_bins_agrees_with_a_stable_sort(dtype):
+    """Rows whose keys span all integers, crowd into one bin, are mostly equal, or are all equal."""
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    x = (torch.randn(5, 700) * 1000).to(dtype)
+    x[0, :2] = x[1, :2] = torch.tensor([limits.min, limits.max], dtype=dtype)
+    x[1, 2:] += 10**6
+    x[2], x[3], x[4, ::3] = x[2].clamp(min=0), 7, torch.nan if dtype.is_floating_point else 0
+
+    def program(x):
+        return x.topk(100), x.kthvalue(1), x.kthvalue(200), x.kthvalue(700), x.nanmedian(1)
+
+    largest, *ranked, middle = torch.compile(program, backend="ipu", dynamic=dtype == torch.float32)(x)
+    assert torch.equal(largest.indices, x.argsort(dim=1, descending=True, stable=True)[:, :100])
+    assert torch.equal(torch.stack([each.indices for each in ranked], 1), x.argsort(stable=True)[:, [0, 199, 699]])
+    assert torch.equal(middle.values, x.nanmedian(1).values)
+
+
 def test_medians_and_running_extremes_with_ties_and_nan():
     x = torch.cat([data(0, [4, 10], torch.float32, special=True), data(1, [4, 10], torch.float32)])
     assert_matches_eager(lambda x: (x.median(1), x.nanmedian(1), x.nanmedian(), x.cummax(1), x.cummin(0)), x)
+
+
+def test_median_of_a_selection_that_may_be_empty():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled, x = torch.compile(lambda x: x[x > 0].median(), backend="ipu", fullgraph=True), torch.arange(300.0)
+        assert compiled(x) == 150 and compiled(-x).isnan()
 
 
 def test_search_finds_either_end_of_a_run():

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ipu_dynamo.codegen.loops.indices import Computed, Index, Poly, is_nonnegative
+from ipu_dynamo.codegen.loops.indices import Computed, Index, Poly, is_nonnegative, magnitude
 from ipu_dynamo.codegen.loops.nodes import Leaf, Node, descendants, of_type, transform
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -28,6 +28,8 @@ SUPPORTED_TYPES = (torch.bool, *INTEGER_TYPES, *HALF_TYPES, torch.float32, torch
 _COMPARISONS = ("lt", "le", "eq", "ne")
 # Rough cycles per vector, for deciding what is cheaper to recompute than to store. Other ops cost one.
 _COSTS = {"div": 5, "sqrt": 6, "quotient": 20, "remainder": 20, "function": 20}
+_BOUNDS: dict[str, Callable[..., float]] = {"add": sum, "sub": sum, "mul": math.prod, "max": max, "min": max}
+_BOUNDS |= dict.fromkeys(("cast", "neg", "abs"), max)
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:
@@ -93,6 +95,9 @@ class Expr(Node):
             return self.to(torch.float32).to(dtype)
         if dtype in HALF_TYPES and isinstance(self, Apply) and self.op == "cast" and self.operands[0].dtype == dtype:
             return self.operands[0]
+        crosses = torch.int64 in (dtype, self.dtype) and (dtype.is_floating_point or self.dtype.is_floating_point)
+        if crosses and self.bound < 2**30:  # AVX2 converts int32 by the vector, and int64 lane by lane
+            return self.to(torch.int32).to(dtype)
         return self.ne(0) if dtype == torch.bool else Apply(dtype, "cast", (self,))
 
     def widened(self) -> Expr:
@@ -104,6 +109,18 @@ class Expr(Node):
     @cached_property
     def loads(self) -> tuple[Load, ...]:
         return tuple(of_type(Load, descendants(self)))
+
+    @cached_property
+    def bound(self) -> float:
+        """Its absolute value is no greater, but for rounding. Only formulas of positions have a finite one."""
+        if isinstance(self, Constant):
+            return abs(self.value) if self.value == self.value else math.inf
+        if isinstance(self, IndexValue):
+            return largest if isinstance(largest := magnitude(self.index), int) else math.inf
+        if not isinstance(self, Apply) or self.op not in _BOUNDS or self.dtype.itemsize < 4 or self.loads:
+            return math.inf
+        bounds = [operand.bound for operand in self.operands]
+        return _BOUNDS[self.op](bounds) if max(bounds) < 2**30 else math.inf
 
     @cached_property
     def cost(self) -> int:

@@ -5,6 +5,7 @@ from ipu_dynamo.lowering.rules import (  # noqa: F401
     adaptive_pooling,
     arithmetic,
     attention,
+    bessel,
     collectives,
     complex_numbers,
     control_flow,

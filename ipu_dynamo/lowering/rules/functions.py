@@ -34,12 +34,25 @@ def round_to_decimals(x: Expr, decimals: int) -> Expr:
     return _rounded("rint", x * scale) / scale if decimals >= 0 else _rounded("rint", x / scale) * scale
 
 
+def _bits(x: Expr) -> Expr:
+    return x.bits_as(torch.int64 if x.dtype == torch.float64 else torch.int32)
+
+
 @lowers(aten.nextafter)
 def next_after(x: Lazy, towards: Lazy) -> Lazy:
     dtype = expected().dtype
     if dtype in HALF_TYPES:
         raise Unsupported
-    return pointwise(functools.partial(function, "nextafter"), x.to(dtype), towards.to(dtype))
+
+    def neighbour(value: Expr, goal: Expr) -> Expr:
+        """Floats of one sign are in the order of their bits."""
+        bits = _bits(value)
+        stepped = where((value < goal) ^ (value < 0), bits + 1, bits - 1).bits_as(dtype)
+        smallest = apply("copysign", torch.finfo(dtype).tiny * torch.finfo(dtype).eps, goal)
+        moved = where(value.eq(goal), goal, where(value.eq(0), smallest, stepped))
+        return where(value.ne(value) | goal.ne(goal), math.nan, moved)
+
+    return pointwise(neighbour, x.to(dtype), towards.to(dtype))
 
 
 @lowers(aten.signbit)
@@ -51,17 +64,18 @@ def sign_bit(x: Lazy) -> Lazy:
 
 @lowers(aten.frexp.Tensor)
 def mantissa_and_exponent(x: Lazy) -> tuple[Lazy, Lazy]:
-    def exponent(value: Expr) -> Expr:
-        return where(value.ne(0) & (abs(value) < math.inf), function("logb", value) + 1, 0.0)
+    x = x.map(Expr.widened)
+    limits = torch.finfo(x.dtype)
+    digits, half = -round(math.log2(limits.eps)), -round(math.log2(limits.tiny))  # and the stored exponent of 1/2
 
-    def mantissa(value: Expr, power: Expr) -> Expr:
-        """`value / 2**power`, in two steps, since `2**-power` overflows for a subnormal."""
-        half = apply("floor", power * 0.5)
-        return value * function("exp2", -half) * function("exp2", half - power)
+    def parts(value: Expr) -> tuple[Expr, Expr]:
+        is_subnormal, is_regular = abs(value) < limits.tiny, value.ne(0) & (abs(value) < math.inf)
+        normal = where(is_subnormal, value / limits.eps, value)
+        power = (_bits(abs(normal)) >> digits) - half
+        mantissa = (_bits(normal) - (power << digits)).bits_as(x.dtype)
+        return where(is_regular, mantissa, value), where(is_regular, where(is_subnormal, power - digits, power), 0)
 
-    wide = x.to(torch.float64)
-    powers = wide.map(exponent).keep()
-    return pointwise(mantissa, wide, powers), powers
+    return x.map(lambda value: parts(value)[0]), x.map(lambda value: parts(value)[1])
 
 
 elementwise(aten.sqrt)(sqrt)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ipu_dynamo.codegen.loops.expressions import Expr, index_of, maximum, value_of, where
-from ipu_dynamo.codegen.loops.indices import Axis, Index, Shape, axes_for, positions
+from ipu_dynamo.codegen.loops.expressions import Expr, index_of, maximum, minimum, value_of, where
+from ipu_dynamo.codegen.loops.indices import Axis, Index, Shape, axes_for, is_nonnegative, positions, typical
 from ipu_dynamo.lowering.kernels.iteration import iterate
 from ipu_dynamo.lowering.kernels.sort import Sort
 from ipu_dynamo.lowering.registry import expected, lowers, operand_type
@@ -27,15 +27,16 @@ def _key(value: Expr) -> Expr:
     return where(value.ne(value), torch.iinfo(bits.dtype).max, where(value < 0, -bits, bits))
 
 
-def _ranked(x: Lazy, dim: int, count: Index, descending: bool = False) -> tuple[Lazy, Lazy]:
-    """The first `count` values in order along `dim`, and their positions."""
+def _ranked(x: Lazy, dim: int, count: Index, descending: bool = False, skipped: Lazy | Index = 0) -> tuple[Lazy, Lazy]:
+    """The first `count` values in order along `dim`, after the `skipped` ones, and their positions."""
     x = at_least_1d(x).keep()
     dim %= x.ndim
     axes, rank = axes_for(x.shape), Axis("rank", count)
     order = current().allocate(replaced(x.shape, dim, count), torch.int64)
     if 0 not in order.shape:
         key, target = _key(x.sample()), order[replaced(positions(axes), dim, rank.index)]
-        current().add(Sort(axes[:dim] + axes[dim + 1 :], axes[dim], rank, ~key if descending else key, target))
+        first = skipped[replaced(positions(axes), dim, 0)] if isinstance(skipped, Lazy) else value_of(skipped)
+        current().add(Sort(axes[:dim] + axes[dim + 1 :], axes[dim], rank, ~key if descending else key, target, first))
     values = Lazy(order.shape, x.dtype, lambda index: x[replaced(index, dim, index_of(order[index], x.shape[dim]))])
     return values, stored(order)
 
@@ -55,13 +56,15 @@ def topk(x: Lazy, count: Index, dim: int = -1, largest: bool = True, sorted: boo
 
 
 @lowers(aten.kthvalue.default)
-def kth_value(x: Lazy, k: Index, dim: int = -1, keepdim: bool = False) -> list[Lazy]:
-    return [part.narrow(dim % part.ndim, k - 1, 1) for part in _ranked(x, dim, k)]
+def kth_value(x: Lazy, k: Index, dim: int = -1, keepdim: bool = False) -> tuple[Lazy, Lazy]:
+    if typical(k) < 1 or typical(k) > typical(_length(x, dim)):
+        raise Unsupported
+    return _ranked(x, dim, 1, skipped=k - 1)
 
 
-def _median(x: Lazy, dim: int, skips_nan: bool) -> list[Lazy]:
+def _median(x: Lazy, dim: int, skips_nan: bool) -> tuple[Lazy, Lazy]:
     """The lower of the two middle values. Unless NaNs are skipped, the first of them is the result."""
-    if 0 in x.shape:
+    if 0 in x.shape or not is_nonnegative(_length(x, dim) - 1):  # a length that depends on data may be zero
         raise Unsupported
     x = at_least_1d(x).keep()
     dim %= x.ndim
@@ -72,10 +75,7 @@ def _median(x: Lazy, dim: int, skips_nan: bool) -> list[Lazy]:
         middle = maximum(count - 1, 0) >> 1
         return middle if skips_nan else where(count < value_of(length), count, middle)
 
-    return [
-        part.reindex(numbers.shape, lambda index: replaced(index, dim, index_of(rank(numbers[index]), length)))
-        for part in _ranked(x, dim, length)
-    ]
+    return _ranked(x, dim, 1, skipped=numbers.map(rank))
 
 
 lowers(aten.median.dim)(lambda x, dim, keepdim=False: _median(x, dim, skips_nan=False))
@@ -101,14 +101,15 @@ def search_sorted(
 
     def bisect(low: Expr, high: Expr, value: Expr, *row: Expr) -> tuple[Expr, list[Expr]]:
         middle = (low + high) >> 1
-        place = [*map(index_of, row), index_of(middle, length)]
+        place = [*map(index_of, row), index_of(minimum(middle, length - 1), length)]
         found = sequence[replaced(place, len(row), index_of(order[place], length)) if order else place].to(dtype)
         is_before = found > value if right or side == "right" else found >= value
         return low < high, [where(is_before, low, middle + 1), where(is_before, middle, high)]
 
     values = values.to(dtype) if isinstance(values, Lazy) else full(shape, values, dtype)
     rows = [_coordinate(shape, dim) for dim in range(sequence.ndim - 1)]
-    return iterate(bisect, [full(shape, 0, torch.int64), full(shape, length, torch.int64)], [values, *rows])[0]
+    integer = torch.int32 if isinstance(length, int) and length < 2**30 else torch.int64
+    return iterate(bisect, [full(shape, 0, integer), full(shape, length, integer)], [values, *rows])[0]
 
 
 @lowers(aten.bucketize.Tensor, aten.bucketize.Scalar)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ipu_dynamo.codegen.loops.expressions import Expr, compute_type, function, where
+from ipu_dynamo.codegen.loops.expressions import Expr, compute_type, function, rarely, where
 from ipu_dynamo.lowering.kernels.iteration import iterate
 from ipu_dynamo.lowering.registry import expected, lowers
 from ipu_dynamo.lowering.tensors.lazy import Lazy, full, pointwise
@@ -68,7 +68,7 @@ def _register_chebyshev(kind: str, first: Callable[[Expr], Expr], wave: str, pha
     def choose(x: Expr, degree: Expr, recurred: Expr) -> Expr:
         angle = function("acos", x.to(torch.float64))
         closed = function(wave, (degree.to(torch.float64) + phase) * angle) / function(wave, angle * phase)
-        return where(is_closed(x, degree), closed.to(x.dtype), recurred)
+        return rarely(is_closed(x, degree), closed.to(x.dtype), recurred)
 
     def chebyshev(x: Lazy, degree: Lazy) -> Lazy:
         steps = pointwise(lambda x, n: where(is_closed(x, n), 0, n), x, degree)

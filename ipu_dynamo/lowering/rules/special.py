@@ -1,4 +1,4 @@
-"""Special functions: the gamma family, inverse error functions and Bessel functions. They compute in float64."""
+"""Special functions: the gamma family and inverse error functions. They compute in float64."""
 
 import functools
 import math
@@ -16,18 +16,18 @@ from ipu_dynamo.codegen.loops.expressions import (
     fma,
     function,
     minimum,
+    polynomial,
     rarely,
     sqrt,
     where,
 )
 from ipu_dynamo.lowering.kernels.iteration import iterate
 from ipu_dynamo.lowering.registry import elementwise, expected, lowers
-from ipu_dynamo.lowering.tensors.context import Unsupported
 from ipu_dynamo.lowering.tensors.lazy import Lazy, full, pointwise
 
 aten = torch.ops.aten
 
-_EPSILON = 2.0**-54
+_EPSILON, _FLOAT32_EPSILON = 2.0**-54, 2.0**-32  # of a term that no longer matters
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798, -174611 / 330)
 # From here on, series in the Bernoulli numbers reach float64's precision.
 _ASYMPTOTIC_FROM = 10
@@ -77,10 +77,17 @@ def _reciprocals(x: Expr) -> Expr:
 def _zeta(s: Lazy, q: Lazy) -> Lazy:
     """Hurwitz's zeta function: the first terms one by one, and the rest by the Euler-Maclaurin formula."""
 
+    is_exact = expected().dtype == torch.float64
+    power = functools.partial(function, "pow" if is_exact else "pow_for_float32")
+
+    def is_near(base: Expr, s: Expr) -> Expr:
+        """Short of the asymptotic range, which begins half as far out for float32's precision."""
+        return base < (s + _ASYMPTOTIC_FROM) * (1.0 if is_exact else 0.5)
+
     def add_term(total: Expr, base: Expr, s: Expr, q: Expr) -> tuple[Expr, list[Expr]]:
-        term = function("pow", base, -s)
-        matters = (base < 0) | (term > abs(total) * _EPSILON)
-        return (base < s + _ASYMPTOTIC_FROM) & (s > 1) & ~_is_pole(q) & matters & term.eq(term), [
+        term = power(base, -s)
+        matters = (base < 0) | (term > abs(total) * (_EPSILON if is_exact else _FLOAT32_EPSILON))
+        return is_near(base, s) & (s > 1) & ~_is_pole(q) & matters & term.eq(term), [
             total + term,
             base + 1,
         ]
@@ -89,14 +96,15 @@ def _zeta(s: Lazy, q: Lazy) -> Lazy:
         tail, factor = base / (s - 1) + 0.5, s / base
         for order, number in enumerate(_BERNOULLI, 1):
             tail = fma(factor, number / math.factorial(2 * order), tail)
-            factor = factor * (s + (2 * order - 1)) * (s + 2 * order) / (base * base)
+            factor = factor * (s + (2 * order - 1)) * (s + 2 * order) * (1 / (base * base))
         # Short of the asymptotic range, the sum stopped because the rest is too small to matter.
-        value = total + function("pow", base, -s) * where(base < s + _ASYMPTOTIC_FROM, 1.0, tail)
+        value = total + power(base, -s) * where(is_near(base, s), 1.0, tail)
         return where(
             (s < 1) | ((s > _OVERFLOWING_POWER) & (q > 1)), math.nan, where(s.eq(1) | _is_pole(q), math.inf, value)
         )
 
-    return pointwise(finish, *iterate(add_term, [full(s.shape, 0, s.dtype), q], [s, q], results=2), s, q)
+    sums = iterate(add_term, [full(s.shape, 0, s.dtype), q], [s, q], results=2, by_vector=not is_exact)
+    return pointwise(finish, *sums, s, q)
 
 
 lowers(aten.special_zeta)(lambda s, q: _zeta(_wide(s), _wide(q)))
@@ -116,12 +124,22 @@ def polygamma(order: int, x: Lazy) -> Lazy:
         sine = function("sin", (x.to(angle_type) * math.pi).to(x.dtype))
         return where(x < 0.5, math.pi**2 / (sine * sine) - value, where(x.eq(math.inf), 0.0, value))
 
-    return pointwise(reflect, x, _zeta(_wide(2), x.map(lambda x: where(x < 0.5, 1 - x, x))))
+    return x.map(lambda x: reflect(x, _trigamma(where(x < 0.5, 1 - x, x))))
+
+
+def _trigamma(x: Expr) -> Expr:
+    """Of a positive number: step up to where the asymptotic series holds."""
+    inverse = 1 / (x + _ASYMPTOTIC_FROM)
+    value = fma(fma(polynomial(inverse * inverse, _BERNOULLI), inverse, 0.5), inverse * inverse, inverse)
+    for step in reversed(range(_ASYMPTOTIC_FROM)):
+        value = value + 1 / ((x + step) * (x + step))
+    return value
 
 
 # The constant in Winitzki's approximation to the inverse error function, which is good to 0.2%.
 _WINITZKI = 0.147
 _NEWTON_STEPS = 3
+_FITTED_TAIL = 2.0**-25  # the fit for float32 reaches as close to 1 as a float32 can be
 
 
 def _inverse_erf(y: Expr, rest: Expr) -> Expr:
@@ -145,9 +163,14 @@ def inverse_erf(y: Expr) -> Expr:
     return apply("copysign", _inverse_erf(abs(y), 1 - abs(y)), y)
 
 
-@_scalar(aten.special_ndtri)
-def normal_quantile(p: Expr) -> Expr:
-    return apply("copysign", _inverse_erf(abs(p + p - 1), where(p < 0.5, p, 1 - p) * 2) * math.sqrt(2), p - 0.5)
+@elementwise(aten.special_ndtri)
+def normal_quantile(probability: Expr) -> Expr:
+    p = probability.to(torch.float64)
+    tail = where(p < 0.5, p, 1 - p)
+    value = apply("copysign", _inverse_erf(abs(p + p - 1), tail * 2), p - 0.5)
+    if probability.dtype == torch.float32:
+        value = rarely(tail < _FITTED_TAIL, value, function("erfinv_for_float32", p + p - 1))
+    return value * math.sqrt(2)
 
 
 @_scalar(aten.special_erfcx)
@@ -158,41 +181,6 @@ def scaled_erfc(x: Expr) -> Expr:
     return where(x > 20, series / (x * math.sqrt(math.pi)), function("exp", x * x) * function("erfc", x))
 
 
-def _bessel(name: str, x: Lazy) -> Lazy:
-    if expected().dtype == torch.float64:
-        raise Unsupported  # eager's are up to 1e-6 away from the C library's
-    return _wide(x).map(lambda value: where(abs(value).eq(math.inf), math.nan, function(name, value)))
-
-
-for _name in ("j0", "j1", "y0", "y1"):
-    lowers(getattr(aten, f"special_bessel_{_name}"))(functools.partial(_bessel, _name))
 _scalar(aten.special_spherical_bessel_j0)(
     lambda x: where(x.eq(0), 1.0, where(abs(x).eq(math.inf), 0.0, function("sin", x) / x))
 )
-
-_BESSEL_ASYMPTOTIC_FROM = 25
-
-
-def _modified_bessel(order: int, scaled: bool, x: Lazy) -> Lazy:
-    """I0 or I1, times `exp(-|x|)` if `scaled`: by the power series, or far from zero by the asymptotic one."""
-
-    def add_term(total: Expr, term: Expr, k: Expr, x: Expr) -> tuple[Expr, list[Expr]]:
-        asymptotic = ((k + k - 1) * (k + k - 1) - 4 * order) / (k * 8 * abs(x))
-        term = term * where(abs(x) < _BESSEL_ASYMPTOTIC_FROM, x * x / (k * 4 * (k + order)), asymptotic)
-        return abs(term) > total * _EPSILON, [total + term, term, k + 1]
-
-    def finish(total: Expr, x: Expr) -> Expr:
-        near, far = total * (abs(x) * 0.5 if order else 1), total / sqrt(abs(x) * (2 * math.pi))
-        growth = function("exp", abs(x))
-        near, far = (near / growth, far) if scaled else (near, far * growth)
-        value = where(abs(x) < _BESSEL_ASYMPTOTIC_FROM, near, far)
-        return apply("copysign", value, x) if order else value
-
-    x = _wide(x)
-    return pointwise(finish, *iterate(add_term, [full(x.shape, 1, x.dtype)] * 3, [x]), x)
-
-
-lowers(aten.i0, aten.special_modified_bessel_i0)(functools.partial(_modified_bessel, 0, False))
-lowers(aten.special_i1, aten.special_modified_bessel_i1)(functools.partial(_modified_bessel, 1, False))
-lowers(aten.special_i0e)(functools.partial(_modified_bessel, 0, True))
-lowers(aten.special_i1e)(functools.partial(_modified_bessel, 1, True))

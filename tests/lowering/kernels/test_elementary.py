@@ -1,6 +1,7 @@
 """The vector math functions. The reference for float64 is itself within an ulp."""
 
 import pytest
+import scipy.special
 import torch
 import torch.nn.functional as F
 
@@ -84,6 +85,40 @@ def test_powers_and_logarithms_that_float32_can_hold_are_exact(run_guarded):
     counts = torch.arange(11.0)
     (powers, logarithms), _ = run_guarded(lambda n: (10**n, (10**n).log10()), counts)
     assert powers.tolist() == [10**n for n in range(11)] and torch.equal(logarithms, counts)
+
+
+def test_powers_of_two_and_their_logarithms_are_exact(run_guarded):
+    counts = torch.arange(-149.0, 128)
+    (powers, logarithms), _ = run_guarded(lambda n: (n.exp2(), n.exp2().log2()), counts)
+    assert powers.tolist() == [2.0**n for n in range(-149, 128)] and torch.equal(logarithms, counts)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_neighbours_mantissas_and_exponents_are_exact(dtype, run_guarded):
+    limits = torch.finfo(dtype)
+    sizes = torch.tensor([0, limits.tiny * limits.eps, limits.tiny / 3, limits.tiny, 1, 3.3, limits.max], dtype=dtype)
+    values = torch.cat([sizes, -sizes, torch.tensor([torch.inf, -torch.inf, torch.nan])])
+    x, y = torch.cartesian_prod(values, values).t().contiguous()
+    results, _ = run_guarded(lambda x, y: (x.nextafter(y), *x.frexp()), x, y)
+    for ours, exact in zip(results, (x.nextafter(y), *x.frexp()), strict=True):
+        torch.testing.assert_close(ours, exact, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(ours[exact == 0].signbit(), exact[exact == 0].signbit())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_series_keep_their_digits_where_one_gives_way_to_another(dtype, run_guarded):
+    x = torch.cat([torch.linspace(0.01, 40, 4001), torch.logspace(-20, -1, 100)]).to(dtype)
+    wide, modified = x.double().numpy(), ("i0", "i1", "i0e", "i1e")
+    cases = [(getattr(torch.special, name), getattr(scipy.special, name)(wide), 0) for name in modified]
+    cases += [(lambda x: torch.special.zeta(x + 1.5, 0.75), scipy.special.zeta((x + 1.5).double().numpy(), 0.75), 0)]
+    cases += [(lambda x: (x + 0.5).polygamma(1), scipy.special.polygamma(1, (x + 0.5).double().numpy()), 0)]
+    cases += [(lambda x: torch.special.ndtri(x / 64), scipy.special.ndtri(wide / 64), 0)]
+    for name in ("j0", "j1", "y0", "y1") if dtype == torch.float32 else ():
+        cases.append((getattr(torch.special, f"bessel_{name}"), getattr(scipy.special, name)(wide), 2e-11))
+    results, _ = run_guarded(lambda x: [function(x) for function, _, _ in cases], x)
+    for ours, (_, exact, near_zero) in zip(results, cases, strict=True):
+        rtol = 2**-22 if dtype == torch.float32 else 1e-14
+        torch.testing.assert_close(ours.double(), torch.from_numpy(exact), rtol=rtol, atol=near_zero)
 
 
 def test_remainders_are_exact(run_guarded):

@@ -7,6 +7,7 @@ import torch
 
 from ipu_dynamo.codegen.loops.elementary import (
     activations,
+    arcs,
     bfloat16,
     complex_numbers,
     derived,
@@ -19,8 +20,8 @@ from ipu_dynamo.codegen.loops.expressions import Apply, Expr, library_call
 __all__ = ["expansion_of"]
 
 _FUNCTIONS = {
-    torch.float32: float32.FUNCTIONS | activations.FUNCTIONS | widened.FUNCTIONS | derived.FUNCTIONS,
-    torch.float64: float64.FUNCTIONS | derived.FUNCTIONS,
+    torch.float32: float32.FUNCTIONS | activations.FUNCTIONS | arcs.FUNCTIONS | widened.FUNCTIONS | derived.FUNCTIONS,
+    torch.float64: float64.FUNCTIONS | widened.FOR_FLOAT32 | derived.FUNCTIONS,
 }
 
 

@@ -33,6 +33,7 @@ _SIN = (-0.166666542, 0.00833213149, -0.000195108381)
 _COS = (1.0, -0.499999997, 0.0416666207, -0.0013886678, 2.43822505e-05)
 
 _LN2_HIGH = 0.693145751953125  # short enough that its multiples are exact
+_LOG10_2_HIGH = 0.301025390625
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _HALF_PI_LOW = 6.123233995736766e-17  # what float64's pi / 2 leaves out
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which lands in the low bits
@@ -83,15 +84,40 @@ def _expm1_of_moderate(x: Expr) -> Expr:
     return fma(p, scale, scale - 1.0)
 
 
-def _log(x: Expr) -> Expr:
+def _exp2(x: Expr) -> Expr:
+    x = minimum(maximum(x, -151.0), 129.0)
+    shifted = x + _ROUNDER
+    n = (shifted.bits_as(torch.int32) << 23) >> 23
+    return polynomial(x - (shifted - _ROUNDER), _EXP2) * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
+
+
+def _split_logarithm(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """(n, f, c) with log(x) = n * log(2) + f + c * f^2."""
     subnormal = x < 2.0**-126
     bits = where(subnormal, x * 2.0**23, x).bits_as(torch.int32)
     exponent = (bits - 0x3F3504F3) >> 23  # the bits of sqrt(1/2)
     f = (bits - (exponent << 23)).bits_as(torch.float32) - 1.0
-    n = exponent.to(torch.float32) - where(subnormal, 23.0, 0.0)
-    small_terms = fma(fma(polynomial(f, _LOG), f, -0.5), f * f, n * _LN2_LOW)
-    finite = fma(n, _LN2_HIGH, small_terms + f)
-    return where(x > 0.0, where(x < math.inf, finite, x), where(x.eq(0.0), -math.inf, math.nan))
+    return exponent.to(torch.float32) - where(subnormal, 23.0, 0.0), f, fma(polynomial(f, _LOG), f, -0.5)
+
+
+def _with_limits(x: Expr, logarithm: Expr) -> Expr:
+    return where(x > 0.0, where(x < math.inf, logarithm, x), where(x.eq(0.0), -math.inf, math.nan))
+
+
+def _log(x: Expr) -> Expr:
+    n, f, curve = _split_logarithm(x)
+    return _with_limits(x, fma(n, _LN2_HIGH, fma(curve, f * f, n * _LN2_LOW) + f))
+
+
+def _log2(x: Expr) -> Expr:
+    n, f, curve = _split_logarithm(x)
+    return _with_limits(x, fma(fma(curve, f * f, f), 1 / math.log(2), n))
+
+
+def _log10(x: Expr) -> Expr:
+    n, f, curve = _split_logarithm(x)
+    small_terms = fma(fma(curve, f * f, f), 1 / math.log(10), n * (math.log10(2) - _LOG10_2_HIGH))
+    return _with_limits(x, fma(n, _LOG10_2_HIGH, small_terms))
 
 
 def _erf(x: Expr) -> Expr:
@@ -115,8 +141,11 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "erf": _erf,
     "exp": _exp,
     "attention_weight": _attention_weight,
+    "exp2": _exp2,
     "exp_of_nonpositive": _exp_of_nonpositive,
     "expm1_of_moderate": _expm1_of_moderate,
     "log": _log,
+    "log10": _log10,
+    "log2": _log2,
     "sin": lambda x: _sine(x, 0),
 }

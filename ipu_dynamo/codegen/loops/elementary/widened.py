@@ -50,10 +50,6 @@ def _atan2(y: Expr, x: Expr) -> Expr:
     return apply("copysign", where(x.bits_as(torch.int64) < 0, math.pi - angle, angle), y)
 
 
-def _other_side(x: Expr) -> Expr:
-    return sqrt((1.0 - x) * (1.0 + x))
-
-
 def _sinh(x: Expr) -> Expr:
     grown = expm1_of_moderate(minimum(abs(x), 100.0))
     return apply("copysign", (grown + grown / (grown + 1.0)) * 0.5, x)
@@ -74,20 +70,16 @@ def _in_float64(wide: Callable[..., Expr]) -> Callable[..., Expr]:
 
 
 _WIDE: dict[str, Callable[..., Expr]] = {
-    "acos": lambda x: _atan2(_other_side(x), x),
     "acosh": lambda x: where(x < 1.0, math.nan, log(x + sqrt(x * x - 1.0))),
-    "asin": lambda x: _atan2(x, _other_side(x)),
     "asinh": _asinh,
     "atan": lambda x: _atan2(x, constant(1, x.dtype)),
     "atan2": _atan2,
-    "atanh": lambda x: apply("copysign", function("log1p", 2.0 * abs(x) / (1.0 - abs(x))) * 0.5, x),
     "cosh": lambda x: (exp(x) + 1.0 / exp(x)) * 0.5,
-    "exp2": lambda x: exp(x * math.log(2)),
     "fmod": _remainder,
     "hypot": lambda x, y: where(abs(x).eq(math.inf) | abs(y).eq(math.inf), math.inf, sqrt(x * x + y * y)),
-    "log10": lambda x: log(x) * (1 / math.log(10)),
-    "log2": lambda x: log(x) * (1 / math.log(2)),
     "pow": _power,
     "sinh": _sinh,
 }
 FUNCTIONS = {name: _in_float64(wide) for name, wide in (_WIDE | fitted.FUNCTIONS).items()}
+# For float64 formulas whose result is rounded to float32.
+FOR_FLOAT32 = {"pow_for_float32": _power, "erfinv_for_float32": fitted.FUNCTIONS["erfinv"]}
