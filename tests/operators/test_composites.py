@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import ipu_dynamo
 from ipu_dynamo.errors import DeviceError
+from tests.oracle import assert_matches_eager
 
 DRAWS = 20_000
 
@@ -34,3 +35,21 @@ def test_bad_bags_raise_and_the_next_call_works():
         with pytest.raises(DeviceError):
             bags(bad_indices, table, bad_offsets)
     torch.testing.assert_close(bags(indices, table, offsets), F.embedding_bag(indices, table, offsets))
+
+
+def test_identity_matrices_with_more_rows_than_a_byte_counts():
+    assert_matches_eager(lambda x: (torch.eye(256) + x, torch.eye(3, 70_000, dtype=torch.bool)), torch.ones(()))
+
+
+def test_evenly_spaced_points_keep_their_digits_near_zero():
+    def program():
+        return torch.linspace(-17679.3, 17679.3, 9831), torch.linspace(0.1, 7, 10), torch.linspace(0, 9, 4, dtype=int)
+
+    torch.testing.assert_close(torch.compile(program, backend="ipu")(), program(), rtol=1e-6, atol=0)
+
+
+def test_scatter_whose_columns_each_have_their_own_rows():
+    def program(x, rows, values):
+        return x.scatter_add(0, rows, values), x.scatter(0, rows, values)
+
+    assert_matches_eager(program, torch.randn(5, 150), torch.randint(5, (70, 150)), torch.randn(70, 150))

@@ -2,6 +2,7 @@
 
 from ipu_dynamo.capture.composites import (  # noqa: F401
     algebra,
+    creation,
     embedding_bag,
     grid_sampling,
     indexing,

@@ -34,7 +34,8 @@ def embedding_bag(
     live, rows = (indices != padding)[:, None], _widened(table.index_select(0, indices))
     sizes, zeros = indices.new_zeros(count).index_add(0, bags, live[:, 0].long()), rows.new_zeros(count, width)
     if mode != _MAX:
-        sums = zeros.index_add(0, bags, torch.where(live, rows if weights is None else rows * weights[:, None], 0))
+        terms = rows if weights is None else rows * weights[:, None]
+        sums = zeros.index_add(0, bags, terms if padding < 0 else torch.where(live, terms, 0))
         return (
             (sums if mode == _SUM else sums / sizes.clamp(min=1)[:, None]).to(table.dtype),
             bags,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ipu_dynamo.capture.composites.table import composite
+from ipu_dynamo.ir.primitives import ops
 
 aten = torch.ops.aten
 
@@ -55,9 +56,13 @@ def antialiased_resize(x: Tensor, size: Sequence[int], align_corners: bool, *sca
     if not x.is_floating_point() or not _are_fixed(*size, *x.shape[2:]):
         return NotImplemented
     result = x.to(torch.promote_types(x.dtype, torch.float32))
-    for dim, places, weights in _triangles(x.shape[2:], size, align_corners, scales, result.dtype):
-        taps = result.movedim(dim, -1)[..., places]
-        result = torch.where(weights > 0, taps * weights, 0).sum(-1).movedim(-1, dim)
+    passes = list(_triangles(x.shape[2:], size, align_corners, scales, result.dtype))
+    # Rows are mixed by whole vectors and columns lane by lane, so the columns go when there are fewer rows.
+    for dim, places, weights in passes[::-1] if size[0] < x.shape[2] else passes:
+        places, weights = ops.opaque(places.T.flatten().int()), ops.opaque(weights.T.flatten()).view(-1, size[dim - 2])
+        taps = ops.opaque(result).index_select(dim, places).unflatten(dim, weights.shape)
+        weights = weights[..., None] if dim == 2 else weights
+        result = torch.where(weights > 0, taps * weights, 0).sum(dim)
     return _stored_like(x, result)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from ipu_dynamo.codegen.loops.expressions import IndexValue, Load, loads_in
 from ipu_dynamo.codegen.loops.indices import (
     Axis,
-    Computed,
     Index,
     Quotient,
     axes_for,
@@ -17,26 +16,14 @@ from ipu_dynamo.codegen.loops.indices import (
     extents,
     flatten,
     positions,
+    product,
     stride_along,
     terms_of,
     typical,
 )
 from ipu_dynamo.codegen.loops.nodes import descendants, leaves_of, of_type, remembered, substitute
 from ipu_dynamo.lowering.kernels.nest import Nest
-
-_FAR = 1 << 62
-
-
-@remembered
-def reach(index: Index, axis: Axis) -> float:
-    """About how far `index` moves per step of `axis`. A looked-up position counts as moving by one."""
-    steps = [
-        abs(typical(_term([atom for atom in atoms if axis not in atom.leaves], factor))) or _FAR
-        for atoms, factor in terms_of(index)
-        if any(axis in atom.leaves for atom in of_type(Computed, descendants(atoms)))
-    ]
-    last = max(typical(axis.extent) - 1, 1)
-    return max([abs(typical(index, {axis: last}) - typical(index)) / last, *steps])
+from ipu_dynamo.lowering.kernels.strides import FAR, direct_stride, reach
 
 
 def widest_load(tree: Any, axes: Sequence[Axis]) -> Load | None:
@@ -45,7 +32,7 @@ def widest_load(tree: Any, axes: Sequence[Axis]) -> Load | None:
 
 
 def in_memory_order(axes: Sequence[Axis], index: Index) -> tuple[Axis, ...]:
-    return tuple(sorted(axes, key=lambda axis: -(reach(index, axis) or _FAR)))
+    return tuple(sorted(axes, key=lambda axis: -(reach(index, axis) or FAR)))
 
 
 def replace_axes(nest: Nest, parts: Mapping[Axis, Sequence[Axis]]) -> Nest:
@@ -84,7 +71,7 @@ def merged(nest: Nest) -> Nest:
     divided = leaves_of(tuple(of_type(Quotient, descendants(nest.statements))))
 
     def are_one(a: Axis, b: Axis) -> bool:
-        strides = ((_direct_stride(index, a), _direct_stride(index, b)) for index in indices)
+        strides = ((direct_stride(index, a), direct_stride(index, b)) for index in indices)
         return divided.isdisjoint((a, b)) and all(
             s is not None and t is not None and s == t * b.extent for s, t in strides
         )
@@ -97,23 +84,10 @@ def merged(nest: Nest) -> Nest:
             if not groups or not are_one(groups[-1][-1], axis):
                 groups.append([])
             groups[-1].append(axis)
-        renamed.append(axes_for([_term(extents(group), 1) for group in groups], prefix))
+        renamed.append(axes_for([product(extents(group)) for group in groups], prefix))
         for group, axis in zip(groups, renamed[-1]):
             values |= dict.fromkeys(group, 0) | {group[-1]: axis.index}
     return Nest(substitute(nest.statements, values), *renamed)
-
-
-@remembered
-def _direct_stride(index: Index, axis: Axis) -> Index | None:
-    """A looked-up part of an index has indices of its own, which are tested separately."""
-    direct = (term for term in terms_of(index) if not of_type(Computed, term[0]))
-    return stride_along(sum(_term(*term) for term in direct), axis)
-
-
-def _term(factors: Sequence[Any], coefficient: Index) -> Index:
-    for factor in factors:
-        coefficient *= getattr(factor, "index", factor)
-    return coefficient
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from ipu_dynamo.codegen.loops.builder import Kernel, vector_widths
-from ipu_dynamo.codegen.loops.expressions import Buffer, Expr, Load, apply, fold_lanes, loads_in
+from ipu_dynamo.codegen.loops.expressions import (
+    Buffer,
+    Expr,
+    Load,
+    apply,
+    fold_lanes,
+    loads_in,
+    maximum,
+    minimum,
+    value_of,
+)
 from ipu_dynamo.codegen.loops.indices import (
     Axis,
     Index,
@@ -23,14 +35,19 @@ from ipu_dynamo.ir.program import CYCLES_PER_SHARE
 from ipu_dynamo.lowering.kernels.gemm.packing import pack_panel
 from ipu_dynamo.lowering.kernels.gemm.register_tile import Submatrix, TileShape
 from ipu_dynamo.lowering.kernels.sharing import divides_well
-from ipu_dynamo.lowering.kernels.statements import Fused, Statement, run_statements, store_result
+from ipu_dynamo.lowering.kernels.statements import Fused, Statement, check_ahead, run_statements, store_result
+from ipu_dynamo.lowering.kernels.stretches import stretches, within
+from ipu_dynamo.lowering.kernels.strides import reach
 from ipu_dynamo.lowering.kernels.totals import Totals
 
 _TILE_ELEMENTS = 2048  # enough to hide a tile's own cost, few enough to balance threads
 _FEWEST_ELEMENTS = 128  # where a small tensor has to go round many threads
 _TRANSPOSE_BLOCK = 64  # the cache lines of a square this wide stay in L1 while it is transposed
+_SHORT_STRIDE = 4  # a row that is read at such steps uses its cache lines before the next row comes
 _LIGHT_COST = 16  # heavier bodies overlap well enough without unrolling
 _HOISTED_LOADS = 4  # with this many loads the same on every row, rows are the better inner loop
+# Each stretch of a row has code of its own, which pays if they are few, one has several vectors, and the body is short.
+_MOST_STRETCHES, _VECTORS_IN_STRETCH, _STRETCHED_COST = 7, 3, 128
 
 
 class Nest(Fused):
@@ -63,8 +80,9 @@ class Nest(Fused):
         lanes = min(target.lanes(statement.value.dtype) for statement in self.statements)
         cost = self.statement_cost()
         most = 4 if self.inner and cost <= 2 * _LIGHT_COST else 2 if self.inner or cost <= _LIGHT_COST else 1
+        fewest_vectors = 2 if self.inner and axis in self.outer else 16  # across memory, each sum waits for its last
         for factor in (4, 2):
-            long_enough = isinstance(axis.extent, int) and axis.extent >= 16 * lanes * factor
+            long_enough = isinstance(axis.extent, int) and axis.extent >= fewest_vectors * lanes * factor
             if factor <= most and (long_enough or axis.extent % (lanes * factor) == 0):
                 return lanes * factor
         return lanes
@@ -91,7 +109,7 @@ class _OuterTile:
         self.rows_inside = not nest.inner and same_on_each_row >= _HOISTED_LOADS and len(accesses) >= 4 * _HOISTED_LOADS
         if nest.inner:
             self.row_block, self.column_block = 1, width
-        elif strided:
+        elif across or any(reach(access.index, self.columns) > _SHORT_STRIDE for access in strided):
             self.row_block = self.column_block = _TRANSPOSE_BLOCK
         else:
             self.row_block, self.column_block = self._blocks_of(self._tile_elements(target))
@@ -139,9 +157,35 @@ class _OuterTile:
         pack_panel(self.k, shape, lambda _, i, j: substitute(load, self._at(i, j)), (1, self.row_count), columns, block)
         return block.buffer[(self.rows.index - self.first_row) * block.stride + self.columns.index - self.first_column]
 
+    def _stretches(self, nest: Nest) -> list[range]:
+        """Of the columns, if they are worth telling apart."""
+        if nest.inner or not isinstance(self.columns.extent, int) or nest.statement_cost() > _STRETCHED_COST:
+            return []
+        parts = stretches(nest.statements, self.columns)
+        pays = 1 < len(parts) <= _MOST_STRETCHES and max(map(len, parts)) >= _VECTORS_IN_STRETCH * self.lanes
+        return parts if pays else []
+
+    def _vectors_of(self, stretch: range) -> Iterator[tuple[Index, int]]:
+        """Cover this tile's part of a stretch."""
+        start: Index = stretch.start
+        length: Index = len(stretch)
+        if self.grid[-1] != 1:
+            first = value_of(self.first_column)
+            start = self.k.size(maximum(first, stretch.start))
+            length = self.k.size(maximum(minimum(first + self.column_block, stretch.stop) - value_of(start), 0))
+        for position, width in self.k.vector_loop(length, self.width if len(stretch) >= self.lanes else len(stretch)):
+            yield start + position, width
+
     def emit(self) -> Index:
         k, staged = self.k, {load: self._through_scratch(load) for load in self.transposed}
         nest = transform(self.nest, {load.buffer for load in staged}, lambda node: staged.get(node, node))  # type: ignore[call-overload]
+        if parts := self._stretches(nest):
+            with k.loop(self.row_count) as row:
+                for stretch in parts:
+                    simpler = within(nest, self.columns, stretch)
+                    for column, width in self._vectors_of(stretch):
+                        _Row(k, simpler, self._at(row, column), width, 1).emit()
+            return product(self.grid)
         for column_count in k.blocks(self.column_tile, self.column_block, self.columns.extent):
             if self.rows_inside:
                 for column, width in k.vector_loop(column_count, self.width):
@@ -149,6 +193,9 @@ class _OuterTile:
                         _Row(k, nest, self._at(row, self.first_column + column), width, 1).emit()
             else:
                 with k.loop(self.row_count) as row:
+                    if not nest.inner:
+                        written = {statement.target.buffer for statement in nest.statements}
+                        check_ahead(k, nest.statements, self.columns, self._at(row, 0), written)
                     for column, width in k.vector_loop(column_count, self.width):
                         _Row(k, nest, self._at(row, self.first_column + column), width, 1).emit()
         return product(self.grid)

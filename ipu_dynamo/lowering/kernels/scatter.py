@@ -33,6 +33,8 @@ from ipu_dynamo.codegen.loops.nodes import substitute
 from ipu_dynamo.codegen.target import Cpu
 from ipu_dynamo.lowering.kernels.routing import Routes
 from ipu_dynamo.lowering.kernels.sharing import divides_well
+from ipu_dynamo.lowering.kernels.statements import check_ahead
+from ipu_dynamo.lowering.kernels.strides import direct_stride
 from ipu_dynamo.lowering.tasks import KernelWork
 
 _VECTORS_PER_TILE = 16
@@ -58,7 +60,7 @@ class Ordered(KernelWork):
 
     def _tile(self, tile: Index, block: int) -> tuple[dict[Axis, Index], Axis, Index, Index]:
         """(the tile's point, the axis that vectors run along, the tile's block of that axis, the number of tiles)."""
-        adjacent = [axis for axis in self.parallel if stride_along(self.target.index, axis) == 1]
+        adjacent = [axis for axis in self.parallel if direct_stride(self.target.index, axis) == 1]
         along = adjacent[0] if adjacent else Axis("unit", 1)
         others = [axis for axis in self.parallel if axis is not along]
         grid = (*extents(others), ceil_divide(along.extent, block))
@@ -78,12 +80,17 @@ class Scatter(Ordered):
         """Long sequences of short rows, as in a graph network, give threads little to divide but their destinations."""
         _, along, _, tiles = self._tile(0, self._longest_block(target))
         has_rows = typical(along.extent) * self.value.dtype.itemsize >= CACHE_LINE  # else owners would share lines
+        has_rows &= self._moves_rows(along)
         is_long = typical(product(extents(self.serial))) >= _FEWEST_UPDATES * target.threads
         is_shared_out = divides_well(typical(self._tile(0, self._block(target))[3]), target.threads)
         if is_shared_out or not (has_rows and is_long and isinstance(tiles, int)):
             return 1
         owners = target.threads // math.gcd(target.threads, tiles)
         return owners if owners >= _FEWEST_OWNERS else 1
+
+    def _moves_rows(self, along: Axis) -> bool:
+        """Otherwise each element along the axis has a destination of its own."""
+        return stride_along(self.target.index, along) == 1
 
     def rows(self) -> tuple[tuple[Axis, ...], Expr]:
         """The parallel axes but for the one along a row, and where in memory the row of an update starts."""
@@ -103,11 +110,14 @@ class Scatter(Ordered):
     def emit(self, k: Kernel, tile: Index, target: Cpu) -> Index:
         block, owners = self._block(target), self.routes.owners if self.routes else 1
         at, along, number, tiles = self._tile(tile // owners, block)
+        lanes = target.lanes(self.value.dtype)
+        width = 1 if not self._moves_rows(along) else 4 * lanes if along.extent % (4 * lanes) == 0 else lanes
         for count in k.blocks(number, block, along.extent):
             with self.routes.loop(k, at, tile % owners) if self.routes else k.loops(extents(self.serial)) as point:
-                for position, _ in k.vector_loop(count, target.lanes(self.value.dtype)):
-                    here = at | dict(zip(self.serial, point)) | {along: number * block + position}
-                    place, value = substitute((self.target, self.value), here)
+                row = at | dict(zip(self.serial, point))
+                check_ahead(k, self.value, along, row)
+                for position, _ in k.vector_loop(count, width):
+                    place, value = substitute((self.target, self.value), row | {along: number * block + position})
                     k.store(place.buffer, place.index, apply(self.combine, place, value) if self.combine else value)
         return tiles * owners
 
@@ -145,8 +155,8 @@ class RunningTotal(Ordered):
         Each lane takes its terms in the same order, so totals of terms that are not negative never decrease.
         """
         (axis,), identity = self.serial, identity_of(str(self.combine), dtype)
-        total = k.variable(identity)
-        for position, width in k.vector_loop(axis.extent, _SCANNED_TOGETHER):
+        total, is_slow = k.variable(identity), dtype.is_floating_point  # an integer's step takes one cycle
+        for position, width in k.vector_loop(axis.extent, _SCANNED_TOGETHER if is_slow else 1):
             place, value = substitute((self.target, self.value.to(dtype)), at | {axis: position})
             terms = (
                 shuffle(value, identity, width, [width] * first + [first] * (width - first)) for first in range(width)

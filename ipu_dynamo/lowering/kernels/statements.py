@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from ipu_dynamo.codegen.loops.builder import Kernel
-from ipu_dynamo.codegen.loops.expressions import Buffer, Expr, Load, loads_in
+from ipu_dynamo.codegen.loops.expressions import Buffer, Checked, Expr, Load, loads_in
 from ipu_dynamo.codegen.loops.indices import Axis, Index, stride_along
-from ipu_dynamo.codegen.loops.nodes import Leaf, Node, leaves_of, substitute, transform
+from ipu_dynamo.codegen.loops.nodes import Leaf, Node, descendants, leaves_of, of_type, substitute, transform
 from ipu_dynamo.lowering.counting import flops_in
 from ipu_dynamo.lowering.tasks import KernelWork
 
@@ -97,6 +97,15 @@ def reads_along(element: Expr, axis: Axis) -> bool:
 def forward(value: Expr, known: Mapping[Buffer, Expr]) -> Expr:
     """Replace loads of values that the kernel has at hand."""
     return transform(value, set(known), lambda node: known.get(node.buffer, node) if isinstance(node, Load) else node)
+
+
+def check_ahead(
+    k: Kernel, tree: Any, along: Axis, at: Mapping[Axis, Index], unready: Set[Buffer] = frozenset()
+) -> None:
+    """Check the indices that a whole row shares, before its loop. The emitter reuses a check, but never moves one."""
+    for check in of_type(Checked, descendants(tree)):
+        if along not in check.leaves and check.leaves.isdisjoint(unready):
+            k.let(substitute(check, at))
 
 
 def run_statements(

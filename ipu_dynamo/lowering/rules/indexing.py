@@ -64,6 +64,16 @@ def checked(indices: Lazy, extent: Index, wraps: bool = False) -> Lazy:
     return indices.to(dtype).map(check)
 
 
+def _kept(picked: Lazy, extent: Index) -> Lazy:
+    """Checked indices in memory, in half the room where they fit."""
+    return (picked.to(torch.int32) if isinstance(extent, int) and extent < 2**31 else picked).keep()
+
+
+def _is_gathered_again(x: Lazy, dim: int) -> bool:
+    """Whether each of several rows is read lane by lane at the same indices, which are then best checked once."""
+    return typical(x.numel) > typical(x.shape[dim]) > 1 and x.memory_order()[-1] == dim
+
+
 def _looked_up(x: Lazy, source: Callable[[Shape], Sequence[Index]]) -> Element:
     """Read `x` at `source(index)`. The load is masked if `x` may be empty at run time, when even index 0 is invalid."""
     if x.quantised is None:  # a quantised table is decoded only where it is read
@@ -87,6 +97,8 @@ def index_select(x: Lazy, dim: int, indices: Lazy) -> Element:
     x = at_least_1d(x)
     dim %= x.ndim
     picked = checked(at_least_1d(indices), x.shape[dim])
+    if _is_gathered_again(x, dim):
+        picked = _kept(picked, x.shape[dim])
     if dim == 0:
         offer_packed_rows(x)
     return _looked_up(x, lambda index: replaced(index, dim, index_of(picked[((index or (0,))[dim],)], x.shape[dim])))
@@ -117,7 +129,8 @@ class _Advanced:
         for dim, tensor in self.picks.items():
             # A table that a formula gives, as in resizing, would otherwise be worked out and checked for each use.
             is_table = not loads_in(tensor.sample()) and 1 < typical(tensor.numel) < typical(product(self.shape))
-            self.picks[dim] = (tensor.keep() if stores or is_table else tensor).expand(common)
+            is_kept = stores or is_table or (len(given) == 1 and _is_gathered_again(x, dim))
+            self.picks[dim] = (_kept(tensor, x.shape[dim]) if is_kept else tensor).expand(common)
 
     def source(self, index: Shape) -> list[Index]:
         others = iter(index[: self.picked.start] + index[self.picked.stop :])
@@ -208,7 +221,7 @@ def _distinct(indices: Lazy) -> Lazy:
 
 def _checked_once(indices: Lazy, extent: Index) -> Lazy:
     """Check and store indices, but not again for each position of a dimension that they were expanded along."""
-    return checked(_distinct(indices), extent).keep().expand(indices.shape)
+    return _kept(checked(_distinct(indices), extent), extent).expand(indices.shape)
 
 
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)

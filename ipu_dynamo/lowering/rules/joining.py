@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ipu_dynamo.codegen.loops.expressions import loads_in
+from ipu_dynamo.codegen.loops.expressions import Constant, loads_in
 from ipu_dynamo.codegen.loops.indices import Index, Shape, axes_for, dot, is_nonnegative, is_within, positions, typical
 from ipu_dynamo.lowering.host import eager_order
 from ipu_dynamo.lowering.kernels import domains
@@ -14,7 +14,7 @@ from ipu_dynamo.lowering.registry import expected, lowers
 from ipu_dynamo.lowering.rules.views import diagonal_source, from_start, slice_start
 from ipu_dynamo.lowering.tasks import Copy, View
 from ipu_dynamo.lowering.tensors.context import Unsupported, current
-from ipu_dynamo.lowering.tensors.lazy import Lazy, assign, is_dense, stored
+from ipu_dynamo.lowering.tensors.lazy import Lazy, assign, is_dense, replaced, stored
 from ipu_dynamo.lowering.tensors.sizes import to_index, to_shape
 
 aten = torch.ops.aten
@@ -81,7 +81,11 @@ def slice_scatter(x: Lazy, source: Lazy, dim: int = 0, start: Any = None, end: A
     if source.shape == x.shape:
         return source
     dim %= x.ndim
-    return _overwritten(x, source, lambda t: t.narrow(dim, slice_start(start, x.shape[dim]), source.shape[dim], step))
+    first, filling = slice_start(start, x.shape[dim]), x.sample()
+    is_most = 4 * typical(source.shape[dim]) >= 3 * typical(x.shape[dim])
+    if isinstance(filling, Constant) and isinstance(first, int) and step == 1 and is_most:  # it is only a margin
+        return source.to(x.dtype).pad(replaced([0] * x.ndim, dim, first), x.shape, filling)
+    return _overwritten(x, source, lambda t: t.narrow(dim, first, source.shape[dim], step))
 
 
 @lowers(aten.select_scatter)

@@ -106,6 +106,22 @@ def flip(x: Lazy, dims: Sequence[int]) -> Lazy:
     )
 
 
+@lowers(aten.roll.default)
+def roll(x: Lazy, shifts: Sequence[Index], dims: Sequence[int] = ()) -> Lazy:
+    if len(shifts) != max(len(dims), 1):
+        raise Unsupported
+    if 0 in x.shape or x.ndim == 0:
+        return x
+    if not dims:
+        return roll(x.reshape((x.numel,)), shifts, [0]).reshape(x.shape)
+    steps: list[Index] = [0] * x.ndim
+    for dim, shift in zip(dims, shifts):
+        steps[dim] -= shift
+    return x.keep_unless_cheap().reindex(
+        x.shape, lambda index: [(i + step % n) % n for i, step, n in zip(index, steps, x.shape)]
+    )
+
+
 @lowers(aten.repeat)
 def repeat(x: Lazy, _: Any) -> Lazy:
     shape = expected().shape
