@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ipu_dynamo.capture.control_flow.guarding import guard_gradients
 from ipu_dynamo.frontend.ops.elements import to_int32
 from ipu_dynamo.ir.plan import Compute, Spec
 from ipu_dynamo.ir.provenance import annotate
@@ -44,6 +45,8 @@ class MicroBatch:
 
     def capture(self) -> Compute:
         compute = capture_what_is_read(self._step, self._stand_ins())
+        if LOSS_SCALE in compute.reads:
+            guard_gradients(compute.graph, seeds=[compute.reads.index(LOSS_SCALE)])
         recompute(compute, weights=set(compute.reads) - set(map(received, self.model.inputs)))
         return compute
 

@@ -172,7 +172,7 @@ def _trace_once(
     # Objects without tensors are checked on every call against their state from now, which `forward` may have changed.
     arguments = as_left_by_forward(signature.bind(call))
     if training:
-        guard_gradients(compute.graph, seed=compute.reads.index(LOSS_SCALE))
+        guard_gradients(compute.graph, seeds=[compute.reads.index(LOSS_SCALE)])
     if trace.notes["segment"] and training:
         # The last segment is not recomputed, since the backward pass starts with it.
         recompute(compute, set(map(names.weight, weights)), kept_segment=trace.notes["segment"])

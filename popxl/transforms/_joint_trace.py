@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from ipu_dynamo.capture import control_flow
+from ipu_dynamo.capture.control_flow.guarding import guard_gradients
 from ipu_dynamo.capture.functionalize import capture
 from ipu_dynamo.ir.provenance import annotate
 from popxl._lowering.flatten import Flattener, Invocation
@@ -175,6 +176,7 @@ class JointTrace:
 
         variables = {cell.name: cell.meta(cell in targets and cell.dtype.is_floating_point) for cell in cells}
         self.module = capture(joint, variables).graph
+        guard_gradients(self.module, seeds=range(len(seeds)))
         results: list[fx.Node] = list(self.module.graph.output_node().args[0])  # type: ignore[arg-type]
         self.seeds = self.module.graph.find_nodes(op="placeholder")[: len(seeds)]
         self.gradients = results[: len(required)]

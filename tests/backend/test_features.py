@@ -38,6 +38,20 @@ def test_cond_and_its_gradient(sign):
     assert_matches_eager(function, torch.rand(4, 20) * sign, torch.randn(20, 20), gradients=True)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_branch_that_is_not_taken_sends_no_nan(dynamic):
+    def function(choose, flag, x, w):
+        steep = w.sqrt() * x  # whose slope at zero is infinite
+        return choose(flag, lambda: steep * 2, lambda: x.sin()).sum()
+
+    compiled = torch.compile(function, backend="ipu", fullgraph=True, dynamic=dynamic)
+    leaves = torch.ones(3, requires_grad=True), torch.tensor([0.0, 1.0, -1.0], requires_grad=True)
+    for flag in torch.tensor([False, True]):
+        expected = function(lambda flag, then, otherwise: then() if flag else otherwise(), flag, *leaves)
+        results = compiled(torch.cond, flag, *leaves), expected
+        assert_same(*(torch.autograd.grad(result, leaves, materialize_grads=True) for result in results))
+
+
 def test_while_loop():
     def function(x):
         return torch.while_loop(lambda n, x: x.abs().max() > 0.01, lambda n, x: (n + 1, x / 2), (torch.tensor(0), x))

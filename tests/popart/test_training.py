@@ -56,6 +56,20 @@ def test_the_gradient_of_an_input_needs_no_weights():
     assert_close(run(session, {left: data, right: data})[GRADIENT + left], data.reshape(2, 1, 4))
 
 
+@pytest.mark.parametrize(("flag", "expected"), [(False, [0, 0]), (True, [np.inf, 0.25])])
+def test_a_branch_that_is_not_taken_sends_no_nan(flag, expected):
+    builder = popart.Builder()
+    choice, x = builder.addInputTensor("BOOL", []), builder.addInputTensor("FLOAT", [2])
+    steep = builder.aiOnnx.sqrt([builder.addInitializedInputTensor(np.float32([0, 4]), "w")])
+    then, otherwise = builder.createSubgraphBuilder(), builder.createSubgraphBuilder()
+    for branch, source in [(then, steep), (otherwise, x)]:
+        branch.addInputTensorFromParentGraph(source)
+        branch.addOutputTensor(branch.aiOnnx.identity([source]))
+    chosen = builder.aiOnnx.logical_if([choice], 1, otherwise, then)
+    session = ready(builder, [GRADIENT + "w"], builder.aiGraphcore.identityloss(chosen, popart.ReductionType.Sum))
+    assert_close(run(session, {choice: np.array(flag), x: floats(2)})[GRADIENT + "w"], expected)
+
+
 def test_an_alias_has_its_own_gradient():
     builder = popart.Builder()
     x = builder.addInputTensor("FLOAT", [3])

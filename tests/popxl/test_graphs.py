@@ -234,6 +234,23 @@ def test_a_gradient_graph_can_be_differentiated():
     assert_close(run(lambda x: gradients(slope, x), x), [2 * np.cos(x) - x * np.sin(x)])
 
 
+@pytest.mark.parametrize(("sign", "expected"), [(-1, [[1, 1], [0, 0]]), (1, [[0, 0], [np.inf, 0.25]])])
+def test_a_branch_that_is_not_taken_sends_no_nan(sign, expected):
+    def function(x, w):
+        arms = [graph_of(lambda x: x + 1, x) for _ in range(2)]
+        return ops.conditional(ops.greater(ops.sum(x), 0), *arms, [ops.sqrt(w)], [x])
+
+    assert_close(run(lambda *xs: gradients(function, *xs), np.float32([sign, sign]), np.float32([0, 4])), expected)
+
+
+def test_a_gradient_of_zero_from_a_branch_still_has_its_slope():
+    def function(x):
+        arms = graph_of(lambda x: x * x, x), graph_of(lambda x: x * 3, x)
+        return ops.conditional(ops.greater(ops.sum(x), -1), *arms, [ops.sin(x)], [x])
+
+    assert_close(run(lambda x: gradients(lambda x: gradients(function, x), x), np.float32([0])), [[2]])
+
+
 def test_all_gradient_graphs_on_request():
     def program(x):
         inner = graph_of(ops.sin, x)

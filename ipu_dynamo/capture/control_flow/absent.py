@@ -149,6 +149,6 @@ def read_as_zeros(placeholder: fx.Node) -> None:
     if users and is_gradient(placeholder.meta.get("val")):
         with graph.inserting_before(min(users)):
             zeros = graph.call_function(torch.ops.aten.full_like.default, (placeholder, 0))
-        zeros.meta = dict(placeholder.meta)
+        zeros.meta = placeholder.meta | {_STANDS_FOR_NONE: True}
         for user in users:
             user.replace_input_with(placeholder, zeros)

@@ -5,7 +5,7 @@ a slope or an activation is infinite. So whatever is computed from it alone is s
 """
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
 from functools import partial, reduce
 from typing import Any
@@ -33,10 +33,16 @@ class Arrives(Enum):
 Arrivals = list[Arrives | None]
 
 
-def guard_gradients(module: fx.GraphModule, seed: int) -> None:
-    """Edit a graph that holds a backward pass, in which every gradient derives from input number `seed`."""
+def guard_gradients(module: fx.GraphModule, seeds: Collection[int]) -> None:
+    """Edit a graph that holds a backward pass, in which every gradient derives from the inputs numbered `seeds`."""
     if any(node.target in (_SCAN, _COND) for node in module.graph.nodes):
-        _follow(module, [None] * seed + [Arrives.ALWAYS], edit=True)
+        numbers = range(max(seeds, default=-1) + 1)
+        _follow(module, [Arrives.ALWAYS if number in seeds else None for number in numbers], edit=True)
+
+
+def has_branch(module: fx.GraphModule) -> bool:
+    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    return any(node.target is _COND for graph in graphs for node in graph.nodes)
 
 
 def _follow(module: fx.GraphModule, inputs: Arrivals, edit: bool) -> Arrivals:
@@ -102,7 +108,10 @@ def _insert_guards(module: fx.GraphModule, sometimes: Sequence[fx.Node]) -> None
                 if entry not in has_arrived:
                     has_arrived[entry] = add(aten.any.default, add(aten.ne.Scalar, entry, 0))
             any_arrived = reduce(partial(add, aten.logical_or.default), map(has_arrived.__getitem__, entries[node]))
-            guarded = add(aten.where.self, any_arrived, node, add(aten.full_like.default, node, 0))
+            # The rest are zeros already, and PopXL may ask for their slopes.
+            is_number = add(aten.logical_not.default, add(aten.isnan.default, node))
+            is_kept = add(aten.logical_or.default, any_arrived, is_number)
+            guarded = add(aten.where.self, is_kept, node, add(aten.full_like.default, node, 0))
         entries[guarded] = entries[node]
         for user in users:
             user.replace_input_with(node, guarded)

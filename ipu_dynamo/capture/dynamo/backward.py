@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from ipu_dynamo.capture.control_flow.absent import Kind, prune, read_as_zeros
+from ipu_dynamo.capture.control_flow.guarding import guard_gradients, has_branch
 from ipu_dynamo.capture.dynamo.gradient_forms import Boxed, with_plain_gradients
 from ipu_dynamo.capture.dynamo.links import LinkedCall, TieredBackward
 from ipu_dynamo.ir.formulas import FUNCTIONS
@@ -115,6 +116,8 @@ def without_gradients(module: fx.GraphModule, absent: tuple[int, ...]) -> fx.Gra
     for node, kind in zip(module.graph.find_nodes(op="placeholder"), kinds):
         if kind is Kind.ABSENT:
             read_as_zeros(node)
+    if has_branch(module):
+        guard_gradients(module, seeds=[number for number, kind in enumerate(kinds) if kind is Kind.PRESENT])
     output = module.graph.output_node()
     gradients: Any = output.args[0]
     output.args = ([None if kind is Kind.ABSENT else node for node, kind in zip(gradients, results)],)
