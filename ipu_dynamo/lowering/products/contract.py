@@ -27,6 +27,7 @@ from ipu_dynamo.lowering.tensors.reduce import total
 
 _LONG_ROW = 2048
 _SHALLOWEST_PART = 256
+_DEEP = 2  # the depth for each thread, over the result's longer side
 
 
 def contract(left: Lazy, right: Lazy, batch_inside: bool = False) -> Lazy:
@@ -74,24 +75,33 @@ def note_whole(panels: Buffer, right: Lazy, width: int, together: int, shift: in
 
 
 def _depth_parts(axes: ProductAxes, mode: str, shape: TileShape) -> int:
-    """Into how many separate sums to cut the depth, where the result alone does not divide well among threads."""
+    """Into how many separate sums to cut the depth, where dividing the result would serve the threads worse."""
     batches, rows, columns, runs, steps = extents(axes.parts)
     threads, cut = current().target.threads, steps if runs == 1 else runs
     if batches != 1 or not isinstance(cut, int):
         return 1
-    tiles = -(-typical(rows) // (2 * shape.rows)) * -(-typical(columns) // shape.columns)
+    rows, columns, depth = typical(rows), typical(columns), typical(runs * steps)
+    tiles = -(-rows // (2 * shape.rows)) * -(-columns // shape.columns)
     # Whole rows of a streamed operand come from memory faster than each thread's slice of every row.
-    wanted = threads if mode == tiling.STREAMED and typical(columns) < _LONG_ROW * threads else threads // max(tiles, 1)
-    depth = typical(runs * steps)
-    most = min(wanted, depth // _SHALLOWEST_PART, typical(rows * columns) * depth // tiling.LEAST_PIECE)
-    return next((parts for parts in range(most, 1, -1) if cut % parts == 0), 1)
+    is_streamed = mode == tiling.STREAMED and columns < _LONG_ROW * threads
+    # In a deep product, as for a weight's gradient, each thread would read and pack one operand whole.
+    is_deep = depth >= _DEEP * threads * max(rows, columns)
+    wanted = threads if is_streamed or is_deep else threads // max(tiles, 1)
+    most = min(wanted, cut, depth // _SHALLOWEST_PART, rows * columns * depth // tiling.LEAST_PIECE)
+    return max(most, 1) if is_deep else next((parts for parts in range(most, 1, -1) if cut % parts == 0), 1)
 
 
 def _in_parts(left: Lazy, right: Lazy, parts: int) -> Lazy:
     (_, rows, runs, steps), columns = left.shape, right.shape[3]
-    depth = (1, steps // parts) if runs == 1 else (runs // parts, steps)
-    sums = contract(left.reshape((rows, parts, *depth)).permute([1, 0, 2, 3]), right.reshape((parts, *depth, columns)))
-    return total(sums, [0])
+    dim = 3 if runs == 1 else 2
+    length, rest = divmod(typical(left.shape[dim]), parts)
+
+    def narrowed(start: int, count: int) -> tuple[Lazy, Lazy]:
+        return left.narrow(dim, start, count), right.narrow(dim - 1, start, count)
+
+    (a, b), depth = narrowed(0, length * parts), (1, length) if runs == 1 else (length, steps)
+    sums = contract(a.reshape((rows, parts, *depth)).permute([1, 0, 2, 3]), b.reshape((parts, *depth, columns)))
+    return total(sums, [0]) + contract(*narrowed(length * parts, rest)) if rest else total(sums, [0])
 
 
 def contract_panels(left: Lazy, panels: Load, columns: Index, shape: TileShape) -> Lazy:

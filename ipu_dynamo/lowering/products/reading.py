@@ -81,7 +81,9 @@ def _vector_unit_mode(left: Load, right: Expr, axes: ProductAxes, shape: TileSha
     both_adjacent = step == 1 and stride_along(left.index, axes.step) == 1 and axes.run.extent == 1
     if both_adjacent and left.dtype != WORD and (rows <= FEW_ROWS or typical(axes.column.extent) < shape.lanes):
         return tiling.DOT
-    is_shared = rows > tiling.LOCAL_ROWS or (_is_worth_staging(left, axes, shape) and rows > 4 * FEW_ROWS)
+    # Threads that divide the rows would each pack the same panels, but they divide a batch first.
+    is_staged = _is_worth_staging(left, axes, shape) and rows > 4 * FEW_ROWS
+    is_shared = rows > tiling.LOCAL_ROWS or (is_staged and typical(axes.batch.extent) < current().target.threads)
     return tiling.PACKED if is_shared else tiling.LOCAL
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -114,3 +115,12 @@ def test_products_of_the_same_few_rows_are_one_kernel(dice, run_guarded):
     results, program = run_guarded(block, x, *weights, frozen=(1, 2, 3, 4))
     torch.testing.assert_close(tuple(results), block(x, *weights))
     assert "siblings" in kinds(program) or "matrix bfloat16" in {step.unit for step in program.steps}
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(4, 9001, 40), (70, 1203, 33)])
+def test_threads_divide_a_deep_product_along_its_depth(rows, depth, columns, check_kernel, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(4)
+    program = check_kernel(lambda a, b: a.T @ b, torch.randn(depth, rows), torch.randn(depth, columns))
+    assert next(step for step in program.steps if step.kind == "product").tiles.offset % 4 == 0
+    assert kinds(program).count("product") == 2  # the equal parts, and the steps that they leave

@@ -98,7 +98,10 @@ def multiply(
 ) -> None:
     """`out (+)= left @ panel`, for one tile's worth of columns. Meanwhile the panel `ahead` is prefetched."""
     dtypes, heights = (left.buffer.dtype, panel.buffer.dtype), left.tile_heights(shape.rows)
-    routine = _multiply_routine(shape, *dtypes, left.step_stride == 1, panel.stride == shape.columns, heights)
+    # A routine for each stride is more to compile, but without one LLVM spills the sums of a tile that is three wide.
+    is_special = left.step_stride == 1 or (isinstance(left.step_stride, int) and shape.vectors == 3)
+    known_stride = left.step_stride if is_special else None
+    routine = _multiply_routine(shape, *dtypes, known_stride, panel.stride == shape.columns, heights)
     tiles = k.pinned(ceil_divide(left.rows, shape.rows))
     if ahead is None:
         prefetch: tuple[Operand, ...] = (0, 0, 0)
@@ -148,7 +151,7 @@ def _multiply_routine(
     shape: TileShape,
     dtype: torch.dtype,
     panel_dtype: torch.dtype,
-    adjacent_steps: bool,
+    known_stride: int | None,
     dense_panel: bool,
     heights: tuple[int, ...],
 ) -> Kernel:
@@ -159,7 +162,7 @@ def _multiply_routine(
         k.parameter, ("tiles", "least", "taller", "runs", "steps", "stride")
     )
     stretch = k.parameter("stretch_runs"), k.parameter("stretch_steps")
-    left = Left(buffer, row_offsets, run_offsets, tiles * least + taller, runs, steps, 1 if adjacent_steps else stride)
+    left = Left(buffer, row_offsets, run_offsets, tiles * least + taller, runs, steps, known_stride or stride)
     panel_buffer, panel_stride = matrix_parameter(k, "panel", panel_dtype), k.parameter("panel_stride")
     panel = Submatrix(panel_buffer, 0, shape.columns if dense_panel else panel_stride)
     out = Submatrix(matrix_parameter(k, "out", shape.multiplier.sum_type(dtype)), 0, k.parameter("out_stride"))
