@@ -10,7 +10,7 @@ from torch import fx
 from ipu_dynamo.backend.caching import through_cache
 from ipu_dynamo.backend.saving import compile_for_saving
 from ipu_dynamo.ir.precision import allows_reduced_precision
-from ipu_dynamo.torch_internals import guard_forward_mode, guard_while, is_compiling_ahead_of_time
+from ipu_dynamo.torch_internals import guard_forward_mode, guard_module_hooks, guard_while, is_compiling_ahead_of_time
 
 __all__ = ["backend"]
 
@@ -34,6 +34,7 @@ def backend(
         raise ValueError(f"The ipu backend has no mode {mode!r}. It accepts: {', '.join(_MODES)}.")
     freeze = bool((options or {}).get("freeze"))
     guard_forward_mode()
+    guard_module_hooks()
     if is_compiling_ahead_of_time():
         return compile_for_saving(module, example_inputs, freeze)
     if allows_reduced_precision():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from torch import fx
@@ -17,21 +16,18 @@ from ipu_dynamo.torch_internals import SizeGuards, tracing_shape_environment
 
 def through_cache(module: fx.GraphModule, example_inputs: Sequence[Any], freeze: bool) -> Callable[..., Any]:
     """Tracing may guard on sizes. An entry has those guards, and Dynamo gets them again when it is read."""
-    entry = cache_entry(partial(_key, module, example_inputs, freeze), len(module.graph.nodes))
+    frozen = weight_bounds(module, example_inputs) if freeze else None
+    entry = cache_entry(lambda: (tracing_key(module, example_inputs), frozen), len(module.graph.nodes))
     if entry is None:
-        return trace_and_compile(module, example_inputs, freeze)[0]
+        return trace_and_compile(module, example_inputs, frozen)[0]
     guards = SizeGuards(tracing_shape_environment())
     if (found := read(entry)) is not None:
         parts, added = found
         if guards.replay(added):
             return parts.join(module)
-    function, parts = trace_and_compile(module, example_inputs, freeze, is_cached_whole=True)
+    function, parts = trace_and_compile(module, example_inputs, frozen, is_cached_whole=True)
     if parts is None:
         return function
     if (added := guards.added()) is not None:
         write(entry, (parts, added))
     return parts.join(module)  # unlike AOT autograd's own function, it does not begin by copying the backward graph
-
-
-def _key(module: fx.GraphModule, example_inputs: Sequence[Any], freeze: bool) -> object:
-    return tracing_key(module, example_inputs), weight_bounds(module, example_inputs) if freeze else None

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ipu_dynamo.backend.tracing import Parts, trace_and_compile
+from ipu_dynamo.backend.tracing import Parts, trace_and_compile, weight_bounds
 from ipu_dynamo.device.images import build_identity, from_image, to_image
 from ipu_dynamo.errors import CompileError
 from ipu_dynamo.storage.graph_pickles import pickle_graph, unpickle_graph
@@ -31,8 +31,9 @@ def compile_for_saving(module: fx.GraphModule, example_inputs: Sequence[Any], fr
         graph = pickle_graph(module, with_results=False)  # first, since compiling edits it
     except Unstorable as error:
         raise CompileError(f"This function cannot be saved: {error}. Call it without aot_compile.") from error
+    frozen = weight_bounds(module, example_inputs) if freeze else None
     with without_autograd_cache():
-        function, parts = trace_and_compile(module, example_inputs, freeze)
+        function, parts = trace_and_compile(module, example_inputs, frozen)
     image = b"" if parts is None else _image_of(parts)
     header = _HEADER.pack(freeze, torch.get_num_threads(), build_identity().encode(), len(graph))
     checked = b"".join([struct.pack("<I", VERSION), header, graph, image])

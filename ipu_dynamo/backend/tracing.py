@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -28,6 +29,7 @@ from ipu_dynamo.capture.dynamo.placement import Condition, addressed_inputs
 from ipu_dynamo.capture.dynamo.retrace import has_plain_tensors, retrace
 from ipu_dynamo.capture.dynamo.second_order import refusing_second_order
 from ipu_dynamo.capture.dynamo.segments import needs_host_between
+from ipu_dynamo.capture.dynamo.views import detaching, keeping_untracked, untracked_views
 from ipu_dynamo.capture.replacements import replace_calls
 from ipu_dynamo.device.plain import is_plain
 from ipu_dynamo.ir.bounds import Bounds, bounds_of
@@ -50,9 +52,14 @@ from ipu_dynamo.torch_internals import (
     plain_arguments,
     remembering_sizes,
     shape_environment,
+    take_over_unsafe_views,
     traced_gradients,
     wrap_again,
 )
+
+Frozen = dict[
+    int, Bounds | None
+]  # the positions of weights among the inputs, with the range of those that are integers
 
 
 @dataclass
@@ -65,6 +72,8 @@ class Parts:
     backward_graph: KeptGraph | None = None  # which compiled autograd traces for itself
     tiered: TieredBackward | None = None
     conditions: Sequence[Condition] = ()
+    hidden_views: Sequence[int] = ()  # among the forward graph's results
+    untracked_views: Sequence[int] = ()
 
     def join(self, module: fx.GraphModule) -> Callable[..., Any]:
         """`module` is Dynamo's graph, which runs the calls that fail a condition."""
@@ -75,34 +84,35 @@ class Parts:
             function = wrap_again(self.wrapping, self.forward)
         else:
             backward = refusing_second_order(self.backward)
-            wrapped = wrap_again(self.wrapping, self.forward, backward, self.backward_graph)
+            wrapped = wrap_again(
+                self.wrapping, detaching(self.forward, self.hidden_views), backward, self.backward_graph
+            )
             function = preparing_backward(wrapped, self.tiered)
-        return provided(self.conditions, function, module)
+        return provided(self.conditions, keeping_untracked(function, self.untracked_views), module)
 
 
 def trace_and_compile(
-    module: fx.GraphModule, example_inputs: Sequence[Any], freeze: bool, is_cached_whole: bool = False
+    module: fx.GraphModule, example_inputs: Sequence[Any], frozen: Frozen | None, is_cached_whole: bool = False
 ) -> tuple[Callable[..., Any], Parts | None]:
-    """The function, and its parts if they are all that it is made of."""
+    """The function, and its parts if they are all that it is made of. To freeze the weights, pass their bounds."""
     if cannot_be_captured(module):
         return in_eager(module), None
     choices = Choices(allows_reduced_precision=allows_reduced_precision())
     replace_calls(module)
     graph = retrace(module, example_inputs, decomposition_table())
     if graph is None or needs_host_between(graph):
-        return _AotAutograd(module, example_inputs, choices, freeze, is_cached_whole).run()
-    frozen = weight_bounds(module, example_inputs) if freeze else {}
-    function = compile_function(graph, replace(choices, frozen=frozen), is_cached_whole=is_cached_whole)
+        return _AotAutograd(module, example_inputs, choices, frozen, is_cached_whole).run()
+    function = compile_function(graph, replace(choices, frozen=frozen or {}), is_cached_whole=is_cached_whole)
     assert isinstance(function, Function)
     return function.call, Parts(function)
 
 
-def weight_bounds(module: fx.GraphModule, example_inputs: Sequence[Any]) -> dict[int, Bounds | None]:
+def weight_bounds(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Frozen:
     inputs = module.graph.find_nodes(op="placeholder")
     return _with_bounds((number for number, node in enumerate(inputs) if is_weight(node)), example_inputs)
 
 
-def _with_bounds(frozen: Iterable[int], arguments: Sequence[Any]) -> dict[int, Bounds | None]:
+def _with_bounds(frozen: Iterable[int], arguments: Sequence[Any]) -> Frozen:
     with outside_capture():
         return {number: bounds_of(arguments[number]) if is_plain(arguments[number]) else None for number in frozen}
 
@@ -111,14 +121,20 @@ class _AotAutograd:
     """One run of AOT autograd. It calls back to have its graphs compiled, and those calls note what they find."""
 
     def __init__(
-        self, module: fx.GraphModule, examples: Sequence[Any], choices: Choices, freeze: bool, is_cached_whole: bool
+        self,
+        module: fx.GraphModule,
+        examples: Sequence[Any],
+        choices: Choices,
+        frozen: Frozen | None,
+        is_cached_whole: bool,
     ) -> None:
-        self._module, self._examples, self._choices, self._freeze = module, examples, choices, freeze
+        self._module, self._examples, self._choices, self._frozen = module, examples, choices, frozen
         self._compile = partial(compile_function, is_cached_whole=is_cached_whole)
         self._names = input_names(module.graph)
         self._addressed: set[int] = set()
         self._function: Callable[..., Any] | None = None
         self._needs_wrappers = True
+        self._hidden_views: list[int] = []
         self._backward_graph: fx.GraphModule | None = None
         self._backward = _OneBackward(replace(choices, saved_strides={}), self._names)
 
@@ -144,8 +160,8 @@ class _AotAutograd:
         finally:
             self._examples = ()  # AOT autograd holds on to its compilers, which must not keep the arguments alive
         conditions = conditions_for_capture(module, examples, self._addressed)
-        traced = traced_gradients(len(examples))
-        if conditions is None or marker.loses_a_custom_gradient(traced):
+        traced = traced_gradients(examples)
+        if conditions is None or marker.loses_a_gradient(traced):
             return in_eager(module), None
         function = self._function
         if not self._needs_wrappers:
@@ -158,12 +174,13 @@ class _AotAutograd:
                 return in_eager(module), None
             tiered = backward.in_tiers(self._backward_graph, tiers) if tiers else None
             wrapped = preparing_backward(wrapped, tiered)
-        parts = None
+        parts, untracked = None, untracked_views(module.graph) if torch.is_grad_enabled() else []
         if isinstance(function, Function) and noted.wrapping is not None:
             parts = Parts(function, noted.wrapping, tiered=tiered, conditions=conditions)
+            parts.hidden_views, parts.untracked_views = self._hidden_views, untracked
             if noted.backward_graph is not None:
                 parts.backward, parts.backward_graph = backward.of(noted.backward_graph), backward.graph
-        return provided(conditions, wrapped, module), parts
+        return provided(conditions, keeping_untracked(wrapped, untracked), module), parts
 
     def _partition(self, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         captured = self._module.graph.find_nodes(op="placeholder")
@@ -181,16 +198,24 @@ class _AotAutograd:
 
     def _inference(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self._note_inputs(graph, inputs)
-        weights = set(forward_metadata().static_input_indices) if self._freeze else set()
-        arguments = plain_arguments(self._examples)
-        frozen = _with_bounds(
-            sorted(weights - _written_inputs(graph)), arguments if len(arguments) == len(inputs) else inputs
-        )
+        frozen = self._frozen_inputs(graph, inputs)
         self._function = function = self._compile(graph, replace(self._choices, frozen=frozen))
         passes_through = len(inputs) == len(self._examples) and needs_no_wrappers(forward_metadata())
         if passes_through and isinstance(function, Function) and has_plain_tensors(self._module, self._examples):
             self._needs_wrappers = False
         return function
+
+    def _frozen_inputs(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Frozen:
+        """AOT autograd numbers them otherwise if it unpacks a tensor subclass, or merges arguments."""
+        if self._frozen is None:
+            return {}
+        weights = sorted(set(forward_metadata().static_input_indices) - _written_inputs(graph))
+        arguments = plain_arguments(self._examples)
+        if len(arguments) != len(inputs):
+            return _with_bounds(weights, inputs)
+        known = self._frozen if all(map(operator.is_, arguments, self._examples)) else {}
+        found = known | _with_bounds((number for number in weights if number not in known), arguments)
+        return {number: found[number] for number in weights}
 
     def _forward(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self._note_inputs(graph, inputs)
@@ -198,7 +223,8 @@ class _AotAutograd:
         self._function = self._compile(
             graph, replace(self._backward.choices, first_saved=forward_metadata().num_forward)
         )
-        return self._function
+        self._hidden_views = take_over_unsafe_views()
+        return detaching(self._function, self._hidden_views)
 
 
 class _OneBackward:

@@ -65,21 +65,43 @@ class TracedGradients(NamedTuple):
     arguments: list[int]  # those that are changed
     results: list[int]
     bases: list[int]  # for each base of views that is not returned itself, the first of those views
+    never_sent: list[int]  # among the gradients: those of changed leaves, which stay leaves
 
 
-def traced_gradients(argument_count: int) -> TracedGradients:
+def traced_gradients(examples: Sequence[Any]) -> TracedGradients:
     """Of the graph that AOT autograd has just compiled. No argument is named if it merged some."""
     metadata = forward_metadata()
     if metadata is None:
-        return TracedGradients([], [], [])
-    inputs = metadata.input_info if len(metadata.input_info) == argument_count else []
-    changed = [n for n, each in enumerate(inputs) if each.mutation_type.name == "MUTATED_OUT_GRAPH"]
+        return TracedGradients([], [], [], [])
+    inputs = metadata.input_info if len(metadata.input_info) == len(examples) else []
+    changed = [
+        number
+        for number, each in enumerate(inputs)
+        if each.mutation_type.name == "MUTATED_OUT_GRAPH" and each.mutates_data and each.requires_grad
+    ]
+    leaves = [number for number in changed if examples[number].is_leaf and examples[number].requires_grad]
     kinds = {n: out.output_type.name for n, out in enumerate(metadata.output_info) if out.requires_grad}
     return TracedGradients(
-        [n for n in changed if inputs[n].mutates_data and inputs[n].requires_grad],
+        [number for number in changed if number not in leaves],
         [n for n, kind in kinds.items() if kind in ("non_alias", "unsafe_view_alias", "custom_function_view")],
         [n for n, kind in kinds.items() if kind == "alias_of_intermediate_save_as_output"],
+        list(map(changed.index, leaves)),
     )
+
+
+def take_over_unsafe_views() -> list[int]:
+    """Keep AOT autograd from calling `_unsafe_view` on results of the forward graph, and give their positions."""
+    metadata = forward_metadata()
+    if metadata.tokens or _has_subclasses(metadata):  # which shift the positions
+        return []
+    positions = [metadata.num_mutated_inp_runtime_indices + n for n in metadata.unsafe_view_out_indices]
+    metadata.unsafe_view_out_indices, metadata.num_unsafe_view_outputs = [], 0
+    return positions
+
+
+def _has_subclasses(metadata: Any) -> bool:
+    arguments = (*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta)
+    return any(type(each).__name__ != "PlainTensorMeta" for each in arguments)
 
 
 def is_tangent(placeholder: torch.fx.Node) -> bool:
@@ -160,9 +182,7 @@ def noting_wrapping(example_inputs: Sequence[Any]) -> Iterator[NotedWrapping]:
     metadata = context.fw_metadata
     if not metadata or len(metadata.input_info) != len(example_inputs):
         return
-    arguments = (*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta)
-    has_subclasses = any(type(each).__name__ != "PlainTensorMeta" for each in arguments)
-    if has_subclasses or metadata.tokens or metadata.is_rng_op_functionalized or len(specs) > 1:
+    if _has_subclasses(metadata) or metadata.tokens or metadata.is_rng_op_functionalized or len(specs) > 1:
         return
     noted.wrapping = Wrapping(metadata, torch._C._is_any_autocast_enabled())
     for spec in specs:

@@ -56,6 +56,12 @@ def may_ask_for_intermediates() -> bool:
     return not (isinstance(inputs, tuple) and all(torch.is_tensor(each) and each.is_leaf for each in inputs))
 
 
+def is_users_backward(step: Any) -> bool:
+    """Whether it is that of an autograd function or a custom op, and not that of a loop or a branch."""
+    function = getattr(step, "_forward_cls", None)
+    return function is not None and not function.__module__.startswith(("ipu_dynamo.", "torch._higher_order_ops."))
+
+
 def is_in_compiled_autograd() -> bool:
     return torch._dynamo.compiled_autograd.in_compiled_autograd_region
 

@@ -40,6 +40,16 @@ def guard_forward_mode() -> None:
         install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
 
 
+def guard_module_hooks() -> None:
+    """Have Dynamo compile the present frame again when a module gets its first hook. It would ignore that."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    if (context := TracingContext.try_get()) is not None:
+        for guard in list(context.guards_context.dynamo_guards):
+            if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+                install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
 def reporting_compilation() -> AbstractContextManager[None]:
     """Make `torch.compiler.is_compiling()` true on this thread, so that libraries skip data-dependent shortcuts."""
     if "_is_compiling_flag" in vars(torch.compiler):  # Later releases keep a flag for each thread.

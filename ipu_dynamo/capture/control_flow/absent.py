@@ -18,6 +18,7 @@ from ipu_dynamo.ir.nodes import has_effect
 from ipu_dynamo.torch_internals import OpOverload
 
 _STANDS_FOR_NONE = "absent_gradient"
+_FOLLOWS_ITS_ZERO = "follows_its_zero"
 
 
 class Kind(Enum):
@@ -44,6 +45,13 @@ def no_gradient(like: Tensor) -> Tensor:
 
 def stands_for_none(node: fx.Node) -> bool:
     return bool(node.meta.get(_STANDS_FOR_NONE))
+
+
+def arriving_with(value: Tensor, zero: Tensor) -> Tensor:
+    """`value`, as a gradient that is absent just when `zero` is."""
+    tied = value + zero.to(value.dtype)
+    tracer.node_of(tied).meta[_FOLLOWS_ITS_ZERO] = True
+    return tied
 
 
 def unless_absent(gradients: Sequence[Tensor], kinds: Kinds) -> list[Tensor | None]:
@@ -89,6 +97,8 @@ def _kind(node: fx.Node, kinds: dict[fx.Node, Any], parts: dict[str, Any]) -> Ki
     if stands_for_none(node):
         return Kind.ABSENT
     args: Any = node.args
+    if node.meta.get(_FOLLOWS_ITS_ZERO):
+        return kinds[args[1]]
     operands = [kinds[operand] for operand in node.all_input_nodes]
     if (
         node.op != "call_function"

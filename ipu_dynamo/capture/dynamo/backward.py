@@ -51,7 +51,10 @@ def preparing_backward(
         if tiered is None:
             return results
         node.linked_call = LinkedCall(tiered)
-        return node.linked_call.link(node, args, results)
+        if torch.is_grad_enabled():
+            return node.linked_call.link(node, args, results)
+        with torch.enable_grad():
+            return node.linked_call.link(node, args, results)
 
     return run
 

@@ -20,6 +20,7 @@ from torch.autograd.function import BackwardCFunction
 
 from ipu_dynamo.capture.control_flow import tracer
 from ipu_dynamo.capture.control_flow.absent import reads_only_shapes
+from ipu_dynamo.capture.dynamo.custom_gradients import tie_custom_gradients
 from ipu_dynamo.capture.dynamo.placement import is_strided
 from ipu_dynamo.torch_internals import TracedGradients, is_tangent, pytree, view_base, was_written
 
@@ -55,7 +56,8 @@ class Marker:
 
     def __init__(self) -> None:
         self._aliases: dict[Place, Alias] = {}  # of every place, as if it were one
-        self._custom_views: set[int] = set()
+        self._is_called_with_gradients = torch.is_grad_enabled()
+        self._fragile_views: set[int] = set()  # results that would lose gradients if they were made again
 
     @contextmanager
     def marking(self, module: fx.GraphModule) -> Iterator[None]:
@@ -70,13 +72,15 @@ class Marker:
 
     def _mark(self, arguments: Sequence[Any], results: Sequence[Any]) -> None:
         """Hooks at the end of the traced function see what the user's hooks would see after an eager call."""
-        self._custom_views |= {n for n, x in enumerate(results) if _is_computed(x) and _is_custom_view(x)}
+        views = {n: x for n, x in enumerate(results) if _is_computed(x) and view_base(x) is not None}
+        self._fragile_views |= {n for n, x in views.items() if _is_custom_view(x) or not self._is_called_with_gradients}
         if not tracer.capturing():
             return
         tensors = {Place("argument", n): x for n, x in enumerate(arguments) if _is_computed(x) and was_written(x)}
         tensors |= {Place("result", n): x for n, x in enumerate(results) if _is_computed(x)}
         if len(tensors) < 2:
             return
+        tie_custom_gradients(tensors.values())
         given = set(map(id, arguments))
         for place, tensor in list(tensors.items()):
             if place.kind == "result" and _is_computed(base := view_base(tensor)) and id(base) not in given:
@@ -91,9 +95,10 @@ class Marker:
             parent = next((each for each in viewed if _can_be_viewed(tensors[each], tensor)), None)
             self._aliases[place] = Alias(place, parent) if first == place else Alias(place, first, is_same=True)
 
-    def loses_a_custom_gradient(self, traced: TracedGradients) -> bool:
-        """Whether AOT autograd makes a result again as a plain view, though an autograd function gave that view."""
-        return not self._custom_views.issubset(traced.results)
+    def loses_a_gradient(self, traced: TracedGradients) -> bool:
+        """AOT autograd makes some views again after the call: in the caller's mode, and with no autograd function."""
+        is_written_unseen = traced.arguments and not self._is_called_with_gradients
+        return bool(is_written_unseen) or not self._fragile_views.issubset(traced.results)
 
     def tiers(self, backward: fx.Graph, traced: TracedGradients) -> list[Tier] | None:
         """Empty for a graph with one result. None if a gradient gets through the backward graph past all marks."""
@@ -105,12 +110,14 @@ class Marker:
         marks = {node: node.meta[_MARK] for node in backward.nodes if node.meta.get(_MARK) in known}
         if not marks:
             return []
-        heights = _heights(backward, marks, members)
-        if heights is None:
+        tangents = filter(is_tangent, backward.find_nodes(op="placeholder"))
+        if _passes_no_mark({node for n, node in enumerate(tangents) if n not in traced.never_sent}, backward, marks):
             return None
         aliases = [self._aliases[place] for place in others]
         aliases = [alias if alias.parent in known else Alias(alias.place, None) for alias in aliases]
-        return _in_tiers(heights, aliases, {place: node.name for node, place in marks.items()})
+        return _in_tiers(
+            _heights(backward, marks, members), aliases, {place: node.name for node, place in marks.items()}
+        )
 
 
 def _is_computed(value: Any) -> bool:
@@ -143,23 +150,26 @@ def _can_be_viewed(parent: Tensor, view: Tensor) -> bool:
     return is_alike or parent is view_base(view)
 
 
-def _heights(backward: fx.Graph, marks: dict[fx.Node, Place], members: Sequence[Place]) -> dict[Place, int] | None:
+def _passes_no_mark(tangents: set[fx.Node], backward: fx.Graph, marks: dict[fx.Node, Place]) -> bool:
+    reached = set(tangents)
+    for node in backward.nodes:
+        if not (node in marks or reached.isdisjoint(node.all_input_nodes) or reads_only_shapes(node)):
+            reached.add(node)
+    return backward.output_node() in reached
+
+
+def _heights(backward: fx.Graph, marks: dict[fx.Node, Place], members: Sequence[Place]) -> dict[Place, int]:
     """For each member, the most marks that its gradient passes on any way through the graph."""
     heights = dict.fromkeys(members, 0)
     ahead: dict[fx.Node, int] = {}
-    unmarked = {backward.output_node()}  # the nodes that reach it by a way without marks
     for node in reversed(backward.nodes):
         ahead[node] = max((ahead[user] for user in node.users), default=0)
-        if node not in marks:
-            if not (unmarked.isdisjoint(node.users) or reads_only_shapes(node)):
-                unmarked.add(node)
-            continue
-        if marks[node] in heights:
+        if marks.get(node) in heights:
             heights[marks[node]] = ahead[node]
             ahead[node] += 1
-        else:
+        elif node in marks:
             ahead[node] = max(ahead[node], 1)  # a view shares the tier of its parent
-    return None if any(node.op == "placeholder" and is_tangent(node) for node in unmarked) else heights
+    return heights
 
 
 def _in_tiers(heights: dict[Place, int], aliases: list[Alias], marks: dict[Place, str]) -> list[Tier]:
