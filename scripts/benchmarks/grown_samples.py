@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 ELEMENTS = 800_000  # in the largest argument or result
-FACTORS = [step << power for power in range(20) for step in (2, 3)]
+FACTORS = [1, *(step << power for power in range(20) for step in (2, 3))]
 CANDIDATES = 60  # some operators have thousands of samples
 SMALL = 3  # extents up to this are usually windows, coordinates or colours, and grow only if nothing else can
 SLOW_SECONDS = 0.05  # a sample that takes eager this long is large enough

@@ -138,11 +138,11 @@ def _take_turns(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[
 
 def _kernel_seconds(compiled: Call, whole: float) -> float:
     """By the device's own clock, in calls of their own. What is left of the whole call is its fixed cost."""
-    times = []
-    for _ in range(min(int(5 * TURN_SECONDS / whole) + 1, 12)):
-        with ipu_dynamo.profile() as profile:
+    count = min(int(5 * TURN_SECONDS / whole) + 1, 40)
+    with ipu_dynamo.profile() as profile:
+        for _ in range(count):
             compiled()
-        times.append(sum(kernel.seconds for record in profile.calls for kernel in record.kernel_times))
+    times = [sum(kernel.seconds for kernel in record.kernel_times) for record in profile.calls] or [0.0]
     return min(sorted(times)[len(times) // 4], whole)
 
 

@@ -53,3 +53,9 @@ def test_scatter_whose_columns_each_have_their_own_rows():
         return x.scatter_add(0, rows, values), x.scatter(0, rows, values)
 
     assert_matches_eager(program, torch.randn(5, 150), torch.randint(5, (70, 150)), torch.randn(70, 150))
+
+
+@pytest.mark.parametrize(("mode", "size"), [("bicubic", (5, 31)), ("bicubic", (20, 4)), ("bilinear", (5, 7))])
+def test_antialiased_resizing(mode, size):
+    x = torch.randn(1, 2, 13, 17)
+    assert_matches_eager(lambda x: F.interpolate(x, size, mode=mode, antialias=True), x, gradients=True)

@@ -55,3 +55,9 @@ def test_poles_and_huge_arguments():
 
 def test_bessel_functions_in_float64_are_eagers_own():
     assert_matches_eager(lambda x: special.bessel_j0(x), WIDE, host_ops=["special_bessel_j0"])
+
+
+def test_running_logsumexp_of_rows_that_share_a_vector():
+    x = torch.randn(11, 9) * 30
+    x[0, :3], x[1, 4], x[2, 2] = -math.inf, math.inf, math.nan
+    assert_matches_eager(lambda x: x.logcumsumexp(1), x)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ipu_dynamo.capture.composites.table import composite
-from ipu_dynamo.lowering.rules.sampling import LINEAR, REFLECTION, ZEROS, is_sampled
+from ipu_dynamo.lowering.rules.sampling import CUBIC, LINEAR, REFLECTION, ZEROS, is_sampled
 from ipu_dynamo.torch_internals import all_decompositions, is_surely
 
 aten = torch.ops.aten
@@ -59,7 +59,7 @@ def _corners(x: Tensor, grid: Tensor, interpolation: int, padding: int, align_co
 
 @composite(aten.grid_sampler_2d.default)
 def grid_sample(x: Tensor, grid: Tensor, interpolation: int, *options: Any) -> Tensor:
-    """Our rule takes the usual cases. Torch's decomposition takes bicubic sampling and the half types."""
+    """Our rule takes the usual cases. Torch's decomposition takes the half types."""
     if is_sampled(x, grid, interpolation):
         return NotImplemented
     return all_decompositions[aten.grid_sampler_2d.default](x, grid, interpolation, *options)
@@ -69,7 +69,7 @@ def grid_sample(x: Tensor, grid: Tensor, interpolation: int, *options: Any) -> T
 def grid_sample_backward(
     gradient: Tensor, x: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool, _: Sequence[bool]
 ) -> tuple[Tensor, Tensor]:
-    if not is_sampled(x, grid, interpolation):
+    if interpolation == CUBIC or not is_sampled(x, grid, interpolation):
         return NotImplemented
     gradient, values = gradient.flatten(2), x.flatten(2)
     of_input, of_coordinates = x.new_zeros(values.shape), [x.new_zeros(())] * (x.dim() - 2)

@@ -1,7 +1,9 @@
 """Reading a tensor at other places than its own grid."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,19 +27,34 @@ def replication_pad_backward(gradient: Tensor, x: Tensor, padding: Sequence[int]
     return gradient
 
 
-def _triangles(
-    before: Sequence[int], after: Sequence[int], align_corners: bool, scales: Sequence[float | None], dtype: torch.dtype
+class _Filter(NamedTuple):
+    radius: int
+    weigh: Callable[[Tensor], Tensor]  # a distance within the radius
+
+
+_TRIANGLE = _Filter(1, lambda d: 1 - d)
+_CUBIC = _Filter(2, lambda d: torch.where(d < 1, (1.5 * d - 2.5) * d * d + 1, (((d - 5) * d + 8) * d - 4) * -0.5))
+
+
+def _passes(
+    kind: _Filter,
+    before: Sequence[int],
+    after: Sequence[int],
+    align_corners: bool,
+    scales: Sequence[float | None],
+    dtype: torch.dtype,
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each resized dimension, with its `[outputs, taps]` places and weights. A triangle widens as the image shrinks."""
+    """Each resized dimension, with its `[outputs, taps]` places and weights. The filter widens as the image shrinks."""
     for dim, old, new, scale in reversed(list(zip((2, 3), before, after, (*scales, None, None)))):
         if old == new:
             continue
         step = 1 / scale if scale else old / new
         if align_corners:
             step = (old - 1) / (new - 1) if new > 1 else 0.0
-        reach, centres = max(step, 1.0), (torch.arange(new, dtype=dtype)[:, None] + 0.5) * step
+        reach, centres = max(step, 1.0) * kind.radius, (torch.arange(new, dtype=dtype)[:, None] + 0.5) * step
         places = (centres - reach + 0.5).long().clamp(min=0) + torch.arange(2 * math.ceil(reach) + 1)
-        weights = (1 - ((places - centres + 0.5) / reach).abs()).clamp(min=0) * (places < old)
+        distances = ((places - centres + 0.5) / max(step, 1.0)).abs()
+        weights = torch.where((distances < kind.radius) & (places < old), kind.weigh(distances), 0)
         yield dim, places.clamp(max=old - 1), weights / weights.sum(1, keepdim=True)
 
 
@@ -51,30 +68,41 @@ def _stored_like(x: Tensor, result: Tensor) -> Tensor:
     return result.to(x.dtype).contiguous(memory_format=layout)
 
 
-@composite(aten._upsample_bilinear2d_aa.default)
-def antialiased_resize(x: Tensor, size: Sequence[int], align_corners: bool, *scales: float | None) -> Tensor:
+def antialiased_resize(
+    kind: _Filter, x: Tensor, size: Sequence[int], align_corners: bool, *scales: float | None
+) -> Tensor:
     if not x.is_floating_point() or not _are_fixed(*size, *x.shape[2:]):
         return NotImplemented
     result = x.to(torch.promote_types(x.dtype, torch.float32))
-    passes = list(_triangles(x.shape[2:], size, align_corners, scales, result.dtype))
+    passes = list(_passes(kind, x.shape[2:], size, align_corners, scales, result.dtype))
     # Rows are mixed by whole vectors and columns lane by lane, so the columns go when there are fewer rows.
     for dim, places, weights in passes[::-1] if size[0] < x.shape[2] else passes:
         places, weights = ops.opaque(places.T.flatten().int()), ops.opaque(weights.T.flatten()).view(-1, size[dim - 2])
         taps = ops.opaque(result).index_select(dim, places).unflatten(dim, weights.shape)
         weights = weights[..., None] if dim == 2 else weights
-        result = torch.where(weights > 0, taps * weights, 0).sum(dim)
+        result = torch.where(weights != 0, taps * weights, 0).sum(dim)
     return _stored_like(x, result)
 
 
-@composite(aten._upsample_bilinear2d_aa_backward.default)
 def antialiased_resize_backward(
-    gradient: Tensor, size: Sequence[int], shape: Sequence[int], align_corners: bool, *scales: float | None
+    kind: _Filter,
+    gradient: Tensor,
+    size: Sequence[int],
+    shape: Sequence[int],
+    align_corners: bool,
+    *scales: float | None,
 ) -> Tensor:
     if not _are_fixed(*size, *shape[2:]):
         return NotImplemented
     result = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-    for dim, places, weights in _triangles(shape[2:], size, align_corners, scales, result.dtype):
-        shares = torch.where(weights > 0, result.movedim(dim, -1)[..., None] * weights, 0)
+    for dim, places, weights in _passes(kind, shape[2:], size, align_corners, scales, result.dtype):
+        shares = torch.where(weights != 0, result.movedim(dim, -1)[..., None] * weights, 0)
         zeros = shares.new_zeros(*shares.shape[:3], shape[dim])
         result = aten.index_put(zeros, [None, None, None, places], shares, True).movedim(-1, dim)
     return _stored_like(gradient, result)
+
+
+composite(aten._upsample_bilinear2d_aa.default)(partial(antialiased_resize, _TRIANGLE))
+composite(aten._upsample_bicubic2d_aa.default)(partial(antialiased_resize, _CUBIC))
+composite(aten._upsample_bilinear2d_aa_backward.default)(partial(antialiased_resize_backward, _TRIANGLE))
+composite(aten._upsample_bicubic2d_aa_backward.default)(partial(antialiased_resize_backward, _CUBIC))

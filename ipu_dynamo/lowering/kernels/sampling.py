@@ -12,6 +12,7 @@ from ipu_dynamo.codegen.loops.nodes import substitute
 from ipu_dynamo.codegen.target import Cpu
 from ipu_dynamo.lowering.tasks import KernelWork
 
+LEFT_OUT = -1.0  # no real weight is so low
 _POINTS_PER_TILE = 240  # their places and weights stay in L1, and this is no power of two, so in different sets
 
 
@@ -19,7 +20,7 @@ class Sampling(KernelWork):
     """`target` gets the sum, over the taps, of `source` at the tap's place times its weight."""
 
     axes: tuple[Axis, Axis, Axis]  # batch, channel, point
-    taps: tuple[tuple[Expr, Expr], ...]  # an offset from `source`, and a weight, which is negative to leave it out
+    taps: tuple[tuple[Expr, Expr], ...]  # an offset from `source`, and a weight, or `LEFT_OUT`
     source: Load
     target: Load
 
@@ -41,7 +42,11 @@ class Sampling(KernelWork):
         def sample(channel: Index, point: Index) -> None:
             source, place = substitute((self.source, self.target), at(point) | {channels: channel})
             terms = (
-                where(weights[point] < 0, 0.0, source.buffer[source.index + index_of(offsets[point])] * weights[point])
+                where(
+                    weights[point] <= LEFT_OUT,
+                    0.0,
+                    source.buffer[source.index + index_of(offsets[point])] * weights[point],
+                )
                 for offsets, weights in tables
             )
             k.store(place.buffer, place.index, functools.reduce(operator.add, terms))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -13,6 +14,8 @@ from ipu_dynamo.codegen.loops.expressions import (
     Expr,
     Load,
     apply,
+    compute_type,
+    constant,
     function,
     identity_of,
     shuffle,
@@ -22,14 +25,16 @@ from ipu_dynamo.codegen.loops.expressions import (
 from ipu_dynamo.codegen.loops.indices import (
     Axis,
     Index,
+    Lane,
     ceil_divide,
     extents,
+    lane,
     product,
     stride_along,
     typical,
     unflatten,
 )
-from ipu_dynamo.codegen.loops.nodes import substitute
+from ipu_dynamo.codegen.loops.nodes import leaves_of, of_type, substitute
 from ipu_dynamo.codegen.target import Cpu
 from ipu_dynamo.lowering.kernels.routing import Routes
 from ipu_dynamo.lowering.kernels.sharing import divides_well
@@ -37,7 +42,7 @@ from ipu_dynamo.lowering.kernels.statements import check_ahead
 from ipu_dynamo.lowering.kernels.strides import direct_stride
 from ipu_dynamo.lowering.tasks import KernelWork
 
-_VECTORS_PER_TILE = 16
+_VECTORS_PER_TILE = 8  # they fit in registers, beside what is added to them
 _SCANNED_TOGETHER = 4
 _FEWEST_BYTES = 128  # of a row for one thread: CPUs fetch cache lines in pairs
 _FEWEST_OWNERS, _FEWEST_UPDATES = 4, 16  # with fewer, or fewer for each thread, sorting the updates does not pay
@@ -58,10 +63,12 @@ class Ordered(KernelWork):
     def operations(self) -> Index:
         return product(extents(self.parallel + self.serial)) * (self.value.cost + 4)
 
+    def _vector_axes(self) -> list[Axis]:
+        return [axis for axis in self.parallel if direct_stride(self.target.index, axis) == 1]
+
     def _tile(self, tile: Index, block: int) -> tuple[dict[Axis, Index], Axis, Index, Index]:
         """(the tile's point, the axis that vectors run along, the tile's block of that axis, the number of tiles)."""
-        adjacent = [axis for axis in self.parallel if direct_stride(self.target.index, axis) == 1]
-        along = adjacent[0] if adjacent else Axis("unit", 1)
+        along = next(iter(self._vector_axes()), Axis("unit", 1))
         others = [axis for axis in self.parallel if axis is not along]
         grid = (*extents(others), ceil_divide(along.extent, block))
         *point, number = unflatten(tile, grid)
@@ -111,15 +118,51 @@ class Scatter(Ordered):
         block, owners = self._block(target), self.routes.owners if self.routes else 1
         at, along, number, tiles = self._tile(tile // owners, block)
         lanes = target.lanes(self.value.dtype)
-        width = 1 if not self._moves_rows(along) else 4 * lanes if along.extent % (4 * lanes) == 0 else lanes
         for count in k.blocks(number, block, along.extent):
-            with self.routes.loop(k, at, tile % owners) if self.routes else k.loops(extents(self.serial)) as point:
+            updates = self.routes.loop(k, at, tile % owners) if self.routes else k.loops(extents(self.serial))
+            is_held = isinstance(count, int) and lanes <= count <= _VECTORS_PER_TILE * lanes
+            if is_held and self.combine and self.serial and self._moves_rows(along):
+                columns = [number * block + start + lane(min(lanes, count - start)) for start in range(0, count, lanes)]
+                self._in_registers(k, updates, at, along, columns)
+                continue
+            with updates as point:
                 row = at | dict(zip(self.serial, point))
                 check_ahead(k, self.value, along, row)
-                for position, _ in k.vector_loop(count, width):
+                for position, _ in k.vector_loop(count, lanes if self._moves_rows(along) else 1):
                     place, value = substitute((self.target, self.value), row | {along: number * block + position})
                     k.store(place.buffer, place.index, apply(self.combine, place, value) if self.combine else value)
         return tiles * owners
+
+    def _in_registers(
+        self,
+        k: Kernel,
+        updates: AbstractContextManager[tuple[Index, ...]],
+        at: dict[Axis, Index],
+        along: Axis,
+        columns: list[Index],
+    ) -> None:
+        """A row stays in registers for as long as the updates go to it, as those of an embedding's bag do."""
+        buffer, held = self.target.buffer, k.variable(value_of(-1))
+        widths = [max((each.extent for each in of_type(Lane, leaves_of(column))), default=1) for column in columns]
+        totals = [k.variable(constant(0, buffer.dtype), width) for width in widths]
+
+        def put_back() -> None:
+            with k.when(held >= 0):
+                start = k.size(held)
+                for column, total in zip(columns, totals):
+                    k.store(buffer, start + column, total)
+
+        with updates as point:
+            row = at | dict(zip(self.serial, point))
+            start = k.size(value_of(substitute(self.target.index, row | {along: 0})))
+            with k.when(held.ne(value_of(start))):
+                put_back()
+                k.assign(held, start)
+                for column, total in zip(columns, totals):
+                    k.assign(total, buffer[start + column])
+            for column, total in zip(columns, totals):
+                k.assign(total, apply(str(self.combine), total, substitute(self.value, row | {along: column})))
+        put_back()
 
 
 class RunningTotal(Ordered):
@@ -129,8 +172,7 @@ class RunningTotal(Ordered):
         return apply(str(self.combine), total, value)
 
     def emit(self, k: Kernel, tile: Index, target: Cpu) -> Index:
-        dtype = torch.float64 if self.value.dtype.is_floating_point else self.value.dtype  # as eager does
-        block = target.lanes()
+        dtype, block = self._total_type(), target.lanes()
         at, along, number, tiles = self._tile(tile, block)
         if along not in self.parallel and self._may_regroup():
             self._along_memory(k, at, dtype)
@@ -145,6 +187,11 @@ class RunningTotal(Ordered):
                     k.store(place.buffer, place.index, total)
         return tiles
 
+    def _total_type(self) -> torch.dtype:
+        """Sums and products of floats are kept in float64, as eager's are."""
+        rounds = self.value.dtype.is_floating_point and self.combine in ("add", "mul")
+        return torch.float64 if rounds else compute_type(self.value.dtype)
+
     def _may_regroup(self) -> bool:
         """Float64 has no spare digits or range to hide another order of its terms."""
         return self.value.dtype != torch.float64 and stride_along(self.target.index, self.serial[0]) == 1
@@ -155,8 +202,9 @@ class RunningTotal(Ordered):
         Each lane takes its terms in the same order, so totals of terms that are not negative never decrease.
         """
         (axis,), identity = self.serial, identity_of(str(self.combine), dtype)
-        total, is_slow = k.variable(identity), dtype.is_floating_point  # an integer's step takes one cycle
-        for position, width in k.vector_loop(axis.extent, _SCANNED_TOGETHER if is_slow else 1):
+        total = k.variable(identity)
+        together = 1 if dtype == torch.int64 else _SCANNED_TOGETHER  # a lone step of these takes one cycle
+        for position, width in k.vector_loop(axis.extent, together):
             place, value = substitute((self.target, self.value.to(dtype)), at | {axis: position})
             terms = (
                 shuffle(value, identity, width, [width] * first + [first] * (width - first)) for first in range(width)
@@ -168,6 +216,13 @@ class RunningTotal(Ordered):
 
 class RunningLogSumExp(RunningTotal):
     """A smooth running maximum, so its `combine` is "max"."""
+
+    def _vector_axes(self) -> list[Axis]:
+        """A step is so long that it pays to gather a vector from several rows."""
+        return super()._vector_axes() or [axis for axis in reversed(self.parallel) if axis.extent != 1]
+
+    def _total_type(self) -> torch.dtype:
+        return torch.float64
 
     def _may_regroup(self) -> bool:
         return False

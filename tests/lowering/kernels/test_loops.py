@@ -197,6 +197,27 @@ def test_running_totals_along_memory(dice, run_guarded):
     assert all(torch.equal(ours, exact.to(ours.dtype)) for ours, exact in zip(results, totals(x.long())))
 
 
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_bicubic_grid_sample(padding, align_corners, run_guarded):
+    x, grid = torch.randn(1, 2, 1 + 4 * align_corners, 6).double(), torch.randn(1, 5, 8, 2).double() * 1.5
+    grid[0, 0, :2, 0] = torch.tensor([torch.nan, 1.0])
+
+    def sample(x, grid):
+        return F.grid_sample(x, grid, "bicubic", padding, align_corners)
+
+    torch.testing.assert_close(run_guarded(sample, x, grid)[0][0], sample(x, grid), equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [8, 77])
+def test_updates_that_go_to_the_same_row_in_runs(width, run_guarded):
+    def program(x, rows, values):
+        return x.index_add(0, rows, values), x.scatter_reduce(0, rows[:, None].expand(values.shape), values, "amax")
+
+    arguments = torch.randn(6, width), torch.tensor([0, 0, 0, 5, 2, 2, 0, 5, 5]), torch.randn(9, width)
+    torch.testing.assert_close(run_guarded(program, *arguments)[0], program(*arguments), rtol=0, atol=0)
+
+
 @seeded(6)
 def test_grid_sample_in_any_layout(dice, run_guarded):
     rank = dice.choice([2, 2, 3])
