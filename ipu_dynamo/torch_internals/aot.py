@@ -90,18 +90,20 @@ def traced_gradients(examples: Sequence[Any]) -> TracedGradients:
 
 
 def take_over_unsafe_views() -> list[int]:
-    """Keep AOT autograd from calling `_unsafe_view` on results of the forward graph, and give their positions."""
+    """Keep AOT autograd from calling `_unsafe_view`. Gives the forward graph's results that must not be views."""
     metadata = forward_metadata()
-    if metadata.tokens or _has_subclasses(metadata):  # which shift the positions
+    if _has_subclasses(metadata.subclass_fw_graph_out_meta):  # whose parts shift the positions
         return []
-    positions = [metadata.num_mutated_inp_runtime_indices + n for n in metadata.unsafe_view_out_indices]
+    outputs = metadata.output_info
+    fresh = [n for n, out in enumerate(outputs) if out.output_type.name in ("non_alias", "unsafe_view_alias")]
+    bases = range(len(outputs), len(outputs) + metadata.num_intermediate_bases)
     metadata.unsafe_view_out_indices, metadata.num_unsafe_view_outputs = [], 0
-    return positions
+    first = len(metadata.tokens) + metadata.num_mutated_inp_runtime_indices
+    return [first + n for n in fresh if outputs[n].requires_grad] + [first + n for n in bases]
 
 
-def _has_subclasses(metadata: Any) -> bool:
-    arguments = (*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta)
-    return any(type(each).__name__ != "PlainTensorMeta" for each in arguments)
+def _has_subclasses(descriptions: Sequence[Any]) -> bool:
+    return any(type(each).__name__ != "PlainTensorMeta" for each in descriptions)
 
 
 def is_tangent(placeholder: torch.fx.Node) -> bool:
@@ -182,7 +184,8 @@ def noting_wrapping(example_inputs: Sequence[Any]) -> Iterator[NotedWrapping]:
     metadata = context.fw_metadata
     if not metadata or len(metadata.input_info) != len(example_inputs):
         return
-    if _has_subclasses(metadata) or metadata.tokens or metadata.is_rng_op_functionalized or len(specs) > 1:
+    has_subclasses = _has_subclasses([*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta])
+    if has_subclasses or metadata.tokens or metadata.is_rng_op_functionalized or len(specs) > 1:
         return
     noted.wrapping = Wrapping(metadata, torch._C._is_any_autocast_enabled())
     for spec in specs:

@@ -197,3 +197,13 @@ class Reversal(torch.autograd.Function):
 )
 def test_a_returned_view_keeps_the_gradient_of_its_autograd_function(function):
     assert_same(observed(torch.compile(function, backend="ipu"), unwatched), observed(function, unwatched))
+
+
+def test_results_that_are_leaves_or_views_of_a_changed_intermediate():
+    def function(x, weight):
+        changed = x.repeat_interleave(2, 0)[:].add_(3)
+        return (changed @ weight).sum(), changed, changed[1], weight.contiguous()
+
+    compiled = torch.compile(function, backend="ipu")
+    for use in (unwatched, retained):
+        assert_same(observed(compiled, use), observed(function, use))

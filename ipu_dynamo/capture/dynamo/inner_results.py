@@ -72,16 +72,17 @@ class Marker:
 
     def _mark(self, arguments: Sequence[Any], results: Sequence[Any]) -> None:
         """Hooks at the end of the traced function see what the user's hooks would see after an eager call."""
-        views = {n: x for n, x in enumerate(results) if _is_computed(x) and view_base(x) is not None}
+        given = set(map(id, arguments))  # which seem computed, too
+        made = {n: x for n, x in enumerate(results) if _is_computed(x) and id(x) not in given}
+        views = {n: x for n, x in made.items() if view_base(x) is not None}
         self._fragile_views |= {n for n, x in views.items() if _is_custom_view(x) or not self._is_called_with_gradients}
         if not tracer.capturing():
             return
         tensors = {Place("argument", n): x for n, x in enumerate(arguments) if _is_computed(x) and was_written(x)}
-        tensors |= {Place("result", n): x for n, x in enumerate(results) if _is_computed(x)}
+        tensors |= {Place("result", n): x for n, x in made.items()}
         if len(tensors) < 2:
             return
         tie_custom_gradients(tensors.values())
-        given = set(map(id, arguments))
         for place, tensor in list(tensors.items()):
             if place.kind == "result" and _is_computed(base := view_base(tensor)) and id(base) not in given:
                 tensors[Place("base", place.position)] = base

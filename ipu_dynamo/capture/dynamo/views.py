@@ -44,7 +44,9 @@ def detaching(forward: Boxed, positions: Sequence[int]) -> Boxed:
     def run(args: list[Any]) -> list[Any]:
         results = list(forward(args))
         for position in positions:
-            results[position] = results[position].detach()
+            base = view_base(results[position])
+            if base is not None and not base.requires_grad:  # or else it is an argument, which autograd must protect
+                results[position] = results[position].detach()
         return results
 
     take_boxed_arguments(run)
