@@ -29,7 +29,7 @@ _THIN_BLOCK = 4  # register tiles. With fewer, a panel is hardly used before the
 _CROSSING_COST = 4  # passing a value between cores costs this many times as much as both reading it
 _ROW_TILES = 16  # a packed panel is read from beyond L2 once for this many register tiles, at most
 # The parts of L2 that are given to a block of the left operand, a panel, and the block of sums.
-_LEFT_SHARE, _PANEL_SHARE, _SUMS_SHARE = 3 / 8, 1 / 8, 1 / 4
+_LEFT_SHARE, _PANEL_SHARE, _SUMS_SHARE, _NARROW_SHARE = 3 / 8, 1 / 8, 1 / 4, 1 / 16
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,9 @@ def choose_tiling(sizes: Sizes, reading: Reading, itemsize: int, target: Cpu) ->
     deepest = min(l2 * _LEFT_SHARE / rows, l2 * _PANEL_SHARE / shape.columns if rows > shape.rows else math.inf)
     deepest = _STREAMS if mode == STREAMED else deepest
     depth_block = depth_block_for(sizes, deepest, reading.depth_unit) if reading.can_cut_depth and mode != DOT else None
-    column_block = even_block(sizes.columns, l2 * _SUMS_SHARE / rows, shape.columns)
+    # Wide blocks spare staging or fetching the left operand again. If it stays in cache, narrow ones are faster.
+    is_resident = mode == PACKED and depth_block is None and not reading.stages_left
+    column_block = even_block(sizes.columns, l2 * (_NARROW_SHARE if is_resident else _SUMS_SHARE) / rows, shape.columns)
 
     # Dividing the rows has each thread read all of the right operand. Dividing the columns has it read all of the
     # left, and sends the result from core to core, since the kernels around this one divide by rows.
