@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,12 +19,15 @@ from ipu_dynamo.codegen.loops.indices import (
     product,
     typical,
 )
+from ipu_dynamo.codegen.target import Cpu
 from ipu_dynamo.lowering.kernels.gemm import tiling
 from ipu_dynamo.lowering.kernels.gemm.operands import ProductAxes
 from ipu_dynamo.lowering.kernels.gemm.register_tile import TileShape
-from ipu_dynamo.lowering.kernels.gemm.tiling import blocks_in, even_block
-from ipu_dynamo.lowering.kernels.guarded_winograd import GUARDS, POINTS, TAPS, GuardedWinograd, tiles_along
+from ipu_dynamo.lowering.kernels.gemm.tiling import Sizes, blocks_in, even_block
 from ipu_dynamo.lowering.kernels.statements import Statement
+from ipu_dynamo.lowering.kernels.winograd.guarded import GuardedWinograd, tiles_along
+from ipu_dynamo.lowering.kernels.winograd.panel import MOST_TILES
+from ipu_dynamo.lowering.kernels.winograd.points import GUARDS, POINTS, TAPS
 from ipu_dynamo.lowering.products.contract import note_whole, packed
 from ipu_dynamo.lowering.products.window_product import channels_second
 from ipu_dynamo.lowering.products.winograd import direct_gain
@@ -37,8 +41,9 @@ from ipu_dynamo.lowering.tensors.windows import Window, windows_of, with_halo
 _INPUT_COST, _WEIGHT_COST, _OUTPUT_COST = 70, 70, 100
 _PACKING_COST = 100  # of a filter's taps, where the weights change from call to call
 _SPILL_COST = 0.05  # of each multiplication, once a block's inputs have outgrown L2
-_MOST_TILES = 96
 _LEAST_GAIN = 1.1
+_LARGEST_INPUTS = 4  # times L2, in each thread's scratch memory
+_WIDEST_DILATION = 64  # each is a term in the formula for the number of tiles
 
 
 class Blocks(NamedTuple):
@@ -49,38 +54,48 @@ class Blocks(NamedTuple):
 
 def choose_blocks(x: Lazy, weight: Lazy, windows: Sequence[Window]) -> Blocks | None:
     """None if the convolution does not suit the kernel, or is as fast without it. It has one group."""
-    lowering, (outs, ins, *taps) = current(), weight.shape
-    if len(windows) < 2 or any((w.taps, w.stride) != (3, 1) for w in windows[-2:]):
+    if len(windows) < 2 or any((w.taps, w.stride) != (3, 1) or w.dilation > _WIDEST_DILATION for w in windows[-2:]):
         return None
     if compute_type(x.dtype) != torch.float32 or not all(isinstance(extent, int) for extent in weight.shape):
         return None
-    images, depth, outs = _images(x, windows), typical(product(taps[:-2]) * ins), typical(outs)
+    lowering, leaves, (outs, ins, *taps) = current(), weight.sample().leaves, map(typical, weight.shape)
+    target, images = lowering.target, _images(x, windows)
     tiles = max(typical(images * product(tiles_along(w.outputs, w.dilation) for w in windows[-2:])), 1)
-    pixels = typical(images * product(w.outputs for w in windows[-2:]))
-    leaves, target = weight.sample().leaves, lowering.target
+    sizes = Sizes(1, tiles, outs, math.prod(taps[:-2]), ins)
     if lowering.level_of(leaves) == FROZEN:
         shape = tiling.tile_for_any_rows(outs, torch.float32, target)
     else:
         shape = tiling.choose_tile(tiles, outs, torch.float32, target)
-    vectors = blocks_in(outs, shape.columns) * shape.vectors
+    best = min(_ways_to_cut(sizes, shape, target), key=lambda blocks: _cost(sizes, blocks, target))
 
-    def cost(blocks: Blocks) -> float:
-        """Of the busiest thread."""
-        pieces = blocks_in(tiles, blocks.tiles) * blocks_in(outs, blocks.columns)
-        spills = (POINTS + GUARDS) * blocks.tiles * depth * 4 > target.l2_bytes
-        multiplying = (POINTS + GUARDS) * depth * tiling.tile_cost(shape, blocks.tiles) * (1 + _SPILL_COST * spills)
-        per_vector = multiplying + depth * _WEIGHT_COST + blocks.tiles * _OUTPUT_COST
-        inputs = blocks.tiles * depth / typical(ins) * blocks_in(typical(ins), shape.lanes) * _INPUT_COST
-        return blocks_in(pieces, target.threads) * (inputs + blocks.columns // shape.lanes * per_vector)
+    filters = sizes.runs * ins * blocks_in(outs, shape.columns) * shape.vectors
+    pixels = typical(images * product(w.outputs for w in windows[-2:]))
+    cost = _cost(sizes, best, target) + (0 if lowering.is_reused(leaves) else filters * _PACKING_COST)
+    return best if cost * _LEAST_GAIN < TAPS * filters * pixels / direct_gain(pixels, ins, outs, x.dtype) else None
 
-    heights = {even_block(tiles, most) for most in range(shape.rows, _MOST_TILES + 1, shape.rows)}
-    widths = {
-        even_block(outs, most, shape.columns) for most in range(shape.columns, outs + shape.columns, shape.columns)
-    }
-    best = min((Blocks(shape, height, width) for height in sorted(heights) for width in sorted(widths)), key=cost)
-    packing = 0 if lowering.is_reused(leaves) else depth * vectors * _PACKING_COST
-    direct = TAPS * depth * vectors * pixels / direct_gain(pixels, typical(ins), outs, x.dtype)
-    return best if (cost(best) * target.threads + packing) * _LEAST_GAIN < direct else None
+
+def _bytes_of_each_tile(sizes: Sizes) -> int:
+    return (POINTS + GUARDS) * sizes.runs * sizes.steps * torch.float32.itemsize
+
+
+def _ways_to_cut(sizes: Sizes, shape: TileShape, target: Cpu) -> list[Blocks]:
+    """The `sizes` have a row for each tile."""
+    tallest = min(max(_LARGEST_INPUTS * target.l2_bytes // _bytes_of_each_tile(sizes), shape.rows), MOST_TILES)
+    heights = {even_block(sizes.rows, most) for most in range(shape.rows, tallest + 1, shape.rows)}
+    panels = range(1, blocks_in(sizes.columns, shape.columns) + 1)
+    widths = {even_block(sizes.columns, count * shape.columns, shape.columns) for count in panels}
+    return [Blocks(shape, height, width) for height in sorted(heights) for width in sorted(widths)]
+
+
+def _cost(sizes: Sizes, blocks: Blocks, target: Cpu) -> float:
+    """Of all the threads, until the busiest has finished."""
+    shape, depth = blocks.shape, sizes.runs * sizes.steps
+    spills = blocks.tiles * _bytes_of_each_tile(sizes) > target.l2_bytes
+    multiplying = (POINTS + GUARDS) * depth * tiling.tile_cost(shape, blocks.tiles) * (1 + _SPILL_COST * spills)
+    each_vector = multiplying + depth * _WEIGHT_COST + blocks.tiles * _OUTPUT_COST
+    inputs = blocks.tiles * sizes.runs * blocks_in(sizes.steps, shape.lanes) * _INPUT_COST
+    turns = blocks_in(sizes.blocks(blocks.tiles, blocks.columns), target.threads)
+    return turns * target.threads * (inputs + blocks.columns // shape.lanes * each_vector)
 
 
 def _images(x: Lazy, windows: Sequence[Window]) -> Index:

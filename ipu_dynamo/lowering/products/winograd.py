@@ -24,7 +24,7 @@ from ipu_dynamo.lowering.kernels.gemm.matrix_unit import costs as unit_costs
 from ipu_dynamo.lowering.kernels.gemm.matrix_unit.pieces import unpaired_pieces
 from ipu_dynamo.lowering.kernels.gemm.tiling import Sizes
 from ipu_dynamo.lowering.kernels.statements import Statement
-from ipu_dynamo.lowering.kernels.tile_transform import Matrix, TiledResult, Tiles, TileTransform
+from ipu_dynamo.lowering.kernels.winograd.tile_transform import Matrix, TiledResult, Tiles, TileTransform
 from ipu_dynamo.lowering.products.contract import contract, contract_panels, tile_for
 from ipu_dynamo.lowering.products.words import can_pair
 from ipu_dynamo.lowering.tasks import View
