@@ -10,6 +10,7 @@ from scripts.benchmarks.quantised_tables import one_row_ratios, torchao_ratios
 from scripts.benchmarks.runners import OURS, PEERS
 from scripts.benchmarks.speed_tables import against_eager, ratios
 from scripts.benchmarks.tables import Row, at_least, at_most, target_table
+from scripts.benchmarks.workloads import DIRECT_KERNELS
 
 Sections = Mapping[str, Mapping[str, Any]]
 
@@ -26,7 +27,8 @@ def _speed(results: Sections) -> list[Row]:
         results.get(section, {}) for section in ("inference", "training", "kernels", "bfloat16", "operators")
     )
     sweep = results.get("operator-sweep", {})
-    peak_shares = {name: race.share_of("peak") for name, race in kernels.items() if "executor" in race.seconds}
+    direct = {name: race for name, race in kernels.items() if name in DIRECT_KERNELS}
+    peak_shares = {name: race.share_of("peak") for name, race in direct.items() if "executor" in race.seconds}
     return [
         at_least("inferenceModel / fastest peer", ratios(inference, "executor", PEERS), 1.45, floor=1.05),
         at_least("trainingModel / faster of eager and Inductor", ratios(training, "executor", PEERS), 2.5, floor=1.6),

@@ -41,10 +41,10 @@ def _matmul(rows: int, depth: int, columns: int) -> Workload:
     return Workload(f"matmul-{rows}x{depth}x{columns}", lambda: Mlp(depth, columns), lambda: (randn(rows, depth),))
 
 
-def _convolution(batch: int, channels: int, size: int) -> Workload:
+def _convolution(batch: int, channels: int, size: int, taps: int = 3, stride: int = 1) -> Workload:
     return Workload(
-        f"conv3x3-{batch}x{channels}x{size}x{size}",
-        lambda: nn.Conv2d(channels, channels, 3, padding=1),
+        f"conv{taps}x{taps}-{batch}x{channels}x{size}x{size}" + f"-stride{stride}" * (stride > 1),
+        lambda: nn.Conv2d(channels, channels, taps, stride, taps // 2),
         lambda: (randn(batch, channels, size, size),),
     )
 
@@ -134,14 +134,16 @@ TRAINING = _by_name(
 )
 
 # Single large ops, which are held against the machine's FMA peak.
-KERNELS = _by_name(
+DIRECT_KERNELS = _by_name(
     [
         _matmul(1024, 1024, 1024),
         _matmul(512, 768, 3072),
-        _convolution(4, 128, 56),
-        _convolution(8, 256, 14),
+        _convolution(4, 64, 56, taps=5),
+        _convolution(8, 256, 28, stride=2),
         _attention(4, 2048, 64),
     ]
 )
+# These two skip half of their multiplications, so they can pass the peak.
+KERNELS = DIRECT_KERNELS | _by_name([_convolution(4, 128, 56), _convolution(8, 256, 14)])
 
 WORKLOADS = INFERENCE | TRAINING | KERNELS
