@@ -38,10 +38,11 @@ from ipu_dynamo.lowering.tensors.reduce import reduce
 from ipu_dynamo.lowering.tensors.windows import Window, windows_of, with_halo
 
 # Costs for each vector, in the multiplications that the register tile does in the same time.
-_INPUT_COST, _WEIGHT_COST, _OUTPUT_COST = 70, 70, 100
+_INPUT_COST, _WEIGHT_COST, _OUTPUT_COST = 80, 60, 130
+_STARTING_STEPS, _STARTING_COST = 3, 1500  # of each register tile, and of each panel
 _PACKING_COST = 100  # of a filter's taps, where the weights change from call to call
 _SPILL_COST = 0.05  # of each multiplication, once a block's inputs have outgrown L2
-_LEAST_GAIN = 1.1
+_LEAST_GAIN = 1.05
 _LARGEST_INPUTS = 4  # times L2, in each thread's scratch memory
 _WIDEST_DILATION = 64  # each is a term in the formula for the number of tiles
 
@@ -91,8 +92,9 @@ def _cost(sizes: Sizes, blocks: Blocks, target: Cpu) -> float:
     """Of all the threads, until the busiest has finished."""
     shape, depth = blocks.shape, sizes.runs * sizes.steps
     spills = blocks.tiles * _bytes_of_each_tile(sizes) > target.l2_bytes
-    multiplying = (POINTS + GUARDS) * depth * tiling.tile_cost(shape, blocks.tiles) * (1 + _SPILL_COST * spills)
-    each_vector = multiplying + depth * _WEIGHT_COST + blocks.tiles * _OUTPUT_COST
+    steps = depth * (1 + _SPILL_COST * spills) + _STARTING_STEPS
+    multiplying = (POINTS + GUARDS) * steps * tiling.tile_cost(shape, blocks.tiles)
+    each_vector = _STARTING_COST + multiplying + depth * _WEIGHT_COST + blocks.tiles * _OUTPUT_COST
     inputs = blocks.tiles * sizes.runs * blocks_in(sizes.steps, shape.lanes) * _INPUT_COST
     turns = blocks_in(sizes.blocks(blocks.tiles, blocks.columns), target.threads)
     return turns * target.threads * (inputs + blocks.columns // shape.lanes * each_vector)
