@@ -11,9 +11,7 @@ aten = torch.ops.aten
 
 # Outside torch's core set, but their decompositions are as good as a rule would be.
 _EXTRA = (
-    *(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d, aten.upsample_bilinear2d),
-    *(aten._upsample_nearest_exact1d, aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d),
-    *(aten.upsample_bicubic2d, aten._batch_norm_with_update),
+    aten._batch_norm_with_update,
     *(aten._batch_norm_with_update_functional, aten._batch_norm_no_update, aten.batch_norm_backward),
     *(aten.addmv, aten.linalg_vector_norm, aten.dist, aten.ldexp, aten.tril_indices, aten.triu_indices),
     *(aten.narrow_copy, aten.permute_copy, aten.unbind_copy, aten.view_copy, aten.as_strided_copy),

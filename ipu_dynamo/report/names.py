@@ -44,7 +44,7 @@ _DECORATION = re.compile(r"^_*(native_|safe_|unsafe_)?|_with_indices|_legit.*|_d
 # Rough cycles per vector, which pick the op that takes a fused loop's time. Other ops cost one.
 _COSTLY_OPS = (
     (re.compile(r"exp($|m|2)|log|tan|sin|cos|erf|gelu|silu|sigmoid|soft|mish|^elu|gamma|rand|drop|bernoulli"), 20),
-    (re.compile(r"norm|pool|var|std|upsample|cum"), 10),
+    (re.compile(r"norm|pool|var|std|interpolate|cum"), 10),
     (re.compile(r"sum|mean|amax|amin|arg|prod|sqrt|div"), 4),
 )
 _PRODUCT = re.compile(r"mm(_for_cpu)?$|convolution")

@@ -6,6 +6,7 @@ Dynamo and SymPy take over a second to load, so the functions that need them imp
 from torch._decomp import _core_aten_decompositions_post_autograd as core_aten_decompositions
 from torch._decomp import decomposition_table as all_decompositions
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
@@ -44,6 +45,7 @@ from ipu_dynamo.torch_internals.autograd import (
     is_batched_by_autograd,
     is_in_compiled_autograd,
     is_in_forward_mode,
+    is_under_transform,
     is_users_backward,
     keep_until_backward_ends,
     keeping_saved_tensors,
@@ -88,6 +90,7 @@ from ipu_dynamo.torch_internals.sizes import (
     own_symbol,
     python_text,
     remembering_sizes,
+    require,
     restore_size,
     shape_environment,
     size_facts,
@@ -200,6 +203,7 @@ __all__ = [
     "is_traceable_wrapper_subclass",
     "is_traced_whole",
     "is_transformed",
+    "is_under_transform",
     "is_users_backward",
     "is_weight",
     "keep_until_backward_ends",
@@ -234,6 +238,7 @@ __all__ = [
     "remembering_sizes",
     "reparametrize_module",
     "reporting_compilation",
+    "require",
     "restore_size",
     "retracing",
     "running_autograd_number",
@@ -249,6 +254,7 @@ __all__ = [
     "size_key",
     "size_values",
     "storage_key",
+    "suggest_memory_format",
     "symbolic_sizes",
     "take_boxed_arguments",
     "take_over_unsafe_views",

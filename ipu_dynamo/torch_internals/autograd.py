@@ -79,6 +79,7 @@ def hooks_of(tensor: torch.Tensor, make_empty: Callable[[], dict]) -> dict:
     return tensor._backward_hooks
 
 
+is_under_transform = torch._C._are_functorch_transforms_active  # of `torch.func`
 is_batched_by_autograd = torch._C._functorch.is_legacy_batchedtensor
 
 

@@ -14,6 +14,8 @@ from torch._subclasses.fake_tensor import (
 
 from ipu_dynamo.locks import fork_safe_lock
 
+require = torch._check  # raises if a condition on sizes is false, now or when the data tell
+
 
 @functools.lru_cache(1024, typed=True)
 def python_text(expression: Any) -> str:

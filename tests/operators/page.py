@@ -45,7 +45,8 @@ Tracing gets these graphs wrong or fails on them, so they run in eager, as a hos
 - one whose gradient PyTorch cannot trace, because an op has no formula for it, or none for symbolic sizes;
 - one with several differentiable results, if a tensor subclass has a gradient;
 - one with an `out=` of another dtype than the op would give;
-- one that calls `interpolate` with a scale factor just over 1, or over 2 for `nearest`, that adds less than a pixel;
+- one that calls `interpolate` with a scale factor just over 1, or over 2 for `nearest`, that adds less than a pixel,
+  if it antialiases, or is given integers or a tensor subclass, or the graph uses `torch.func`;
 - one that calls `as_strided` with an offset, on an argument that has moved in its storage since the first call;
 - one that writes through a view made by `unfold` or `expand`;
 - one that returns a view made by `unfold` that needs a gradient;

@@ -242,7 +242,8 @@ def test_an_out_of_another_dtype_is_computed_in():
 @pytest.mark.parametrize(("mode", "factor"), [("nearest", 1.05), ("nearest", 2.05), ("bilinear", (1.5, 1.05))])
 def test_a_scale_factor_that_adds_less_than_a_pixel(mode, factor):
     resize = torch.nn.Upsample(scale_factor=factor, mode=mode)
-    assert_matches_eager(resize, torch.randn(1, 2, 9, 9), gradients=True, host_ops=[miscaptures.HOST_CALL])
+    assert_matches_eager(resize, torch.randn(1, 2, 9, 9), gradients=True)
+    assert_matches_eager(torch.vmap(resize), torch.randn(2, 1, 2, 9, 9), host_ops=[miscaptures.HOST_CALL])
     assert_matches_eager(resize, torch.randn(1, 2, 21, 21))
 
 

@@ -3,28 +3,41 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ipu_dynamo.capture.composites.table import composite
+from ipu_dynamo.ir.interpolation import ATEN_NAMES, NEAREST_MODES
 from ipu_dynamo.ir.primitives import ops
+from ipu_dynamo.torch_internals import all_decompositions
 
 aten = torch.ops.aten
 
 
-@composite(
-    aten.replication_pad1d_backward.default,
-    aten.replication_pad2d_backward.default,
-    aten.replication_pad3d_backward.default,
-)
-def replication_pad_backward(gradient: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
-    for dim, before in zip(reversed(range(x.dim())), padding[::2]):
-        sources = (torch.arange(gradient.shape[dim]) - before).clamp(0, x.shape[dim] - 1)
-        zeros = gradient.new_zeros(*gradient.shape[:dim], x.shape[dim], *gradient.shape[dim + 1 :])
-        gradient = zeros.index_add(dim, sources, gradient)
-    return gradient
+def _register_resizing(mode: str, forward: Any, backward: Any) -> None:
+    """For the calls that do not come through `interpolate`. Torch's decompositions take images of bytes."""
+
+    def settings(rank: int, rest: Sequence[Any]) -> tuple[str, bool, list[float]]:
+        align_corners, *scales = (False, *rest) if mode in NEAREST_MODES else rest
+        return mode, align_corners, [scale or 0.0 for scale in (*scales, *[None] * rank)[:rank]]
+
+    @composite(forward)
+    def resize(x: Tensor, size: Sequence[int], *rest: Any) -> Tensor:
+        if not x.is_floating_point() or x.dim() != len(size) + 2:
+            return all_decompositions[forward](x, size, *rest)
+        return ops.interpolate(x, size, *settings(len(size), rest))
+
+    @composite(backward)
+    def resize_backward(gradient: Tensor, size: Sequence[int], shape: Sequence[int], *rest: Any) -> Tensor:
+        if tuple(gradient.shape) != (*shape[:2], *size):
+            return NotImplemented
+        return ops.interpolate_backward(gradient, shape[2:], *settings(len(size), rest))
+
+
+for (_mode, _), _name in ATEN_NAMES.items():
+    _register_resizing(_mode, getattr(aten, _name).default, getattr(aten, f"{_name}_backward").default)
 
 
 class _Filter(NamedTuple):

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from ipu_dynamo.torch_internals import FakeTensor, pytree, retracing
+from ipu_dynamo.capture.replacements import resizing
+from ipu_dynamo.torch_internals import FakeTensor, is_transformed, pytree, retracing
 
 
 def has_misread_call(module: fx.GraphModule) -> bool:
@@ -36,11 +37,20 @@ def _converts_into_out(node: fx.Node) -> bool:
     return [tensor.dtype for tensor in usual] != [tensor.dtype for tensor in given]
 
 
+def _is_replaced(graph: fx.Graph, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether our own `interpolate` takes the call, which follows eager."""
+    values = (node.meta.get("example_value") for node in graph.nodes)
+    has_transform = any(isinstance(value, Tensor) and is_transformed(value) for value in values)
+    return not has_transform and resizing.settings_of(*args, **kwargs) is not None
+
+
 def _resizes_by_less_than_a_pixel(node: fx.Node) -> bool:
     """Most of eager's kernels ignore a scale factor that rounds down to the same size, or to double for `nearest`."""
     if node.target is not F.interpolate:
         return False
     args, kwargs = _arguments(node)
+    if _is_replaced(node.graph, args, kwargs):
+        return False
     names = "input", "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor"
     given = dict(zip(names, args)) | kwargs
     factors, mode = given.get("scale_factor"), given.get("mode", "nearest")

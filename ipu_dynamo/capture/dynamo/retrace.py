@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ipu_dynamo.capture.replacements import attention, extremes, grids
+from ipu_dynamo.capture.replacements import attention, extremes, grids, resizing
 from ipu_dynamo.ir.nodes import storage_owner
+from ipu_dynamo.ir.primitives import ops
 from ipu_dynamo.ir.provenance import input_names
 from ipu_dynamo.passes.simplify import remove_dead_code
 from ipu_dynamo.torch_internals import (
@@ -32,7 +33,13 @@ from ipu_dynamo.torch_internals import (
 
 aten = torch.ops.aten
 
-_PLAIN_FUNCTIONS = (getattr, *attention.REPLACEMENTS.values(), *extremes.REPLACEMENTS.values(), grids.affine_grid)
+_PLAIN_FUNCTIONS = (
+    getattr,
+    *attention.REPLACEMENTS.values(),
+    *extremes.REPLACEMENTS.values(),
+    grids.affine_grid,
+    resizing.interpolate,
+)
 _PROVENANCE = ("stack_trace", "nn_module_stack")
 
 
@@ -168,7 +175,7 @@ def _is_pure(op: Any) -> bool:
     """Whether the op's results are tensors that follow from its operands' elements, and are all that it does."""
     return (
         isinstance(op, OpOverload)
-        and op.namespace in ("aten", "prims")
+        and (op.namespace in ("aten", "prims") or op is ops.interpolate.default)
         and not schema(op).is_mutable
         and torch.Tag.data_dependent_output not in op.tags
         and "as_strided" not in op.__name__

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ipu_dynamo.capture.replacements import attention, ctc, extremes, grids, recurrent
+from ipu_dynamo.capture.replacements import attention, ctc, extremes, grids, recurrent, resizing
 from ipu_dynamo.torch_internals import OpOverload, enters_forward_mode
 
 __all__ = ["REPLACEMENTS", "replace_calls"]
 
 REPLACEMENTS: dict[Any, Callable] = (
-    attention.REPLACEMENTS | ctc.REPLACEMENTS | extremes.REPLACEMENTS | recurrent.REPLACEMENTS
+    attention.REPLACEMENTS | ctc.REPLACEMENTS | extremes.REPLACEMENTS | recurrent.REPLACEMENTS | resizing.REPLACEMENTS
 )
 
 

@@ -221,7 +221,8 @@ class ValueEmitter:
 
     def _rarely(self, condition: Expr, slow: Expr, usual: Expr) -> Value:
         f, chosen = self.f, self.value(condition)
-        result = f.splat(self.value(usual), chosen.width)
+        result = self.value(usual)
+        result = f.splat(result, max(result.width, chosen.width))
         slot, needed = f.slot(result.type), f.any_lane(chosen)
         rare, done = f.name("rare"), f.name("usual")
         with f.scope(conditional=True):

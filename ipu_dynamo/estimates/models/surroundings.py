@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ipu_dynamo.capture.replacements import resizing
 from ipu_dynamo.capture.replacements.recurrent import REPLACEMENTS
 from ipu_dynamo.torch_internals import is_capturing, is_transformed, outside_capture, pytree
 
@@ -93,7 +94,7 @@ class StandIns(TorchFunctionMode):
         args, kwargs = self.replace((args, kwargs or {}))
         if function in REPLACEMENTS:
             return _recurrent(function, args, kwargs or {})
-        return function(*args, **(kwargs or {}))
+        return resizing.REPLACEMENTS.get(function, function)(*args, **(kwargs or {}))
 
 
 def _recurrent(function: Callable, args: tuple, kwargs: dict) -> Any:

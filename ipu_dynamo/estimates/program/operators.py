@@ -31,7 +31,7 @@ RANDOM = names(
 REDUCTIONS = names(
     """sum nansum mean prod amax amin aminmax max min argmax argmin any all var std var_mean std_mean logsumexp
     linalg_vector_norm count_nonzero _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d
-    adaptive_max_pool3d nll_loss_forward nll_loss2d_forward mse_loss upsample_nearest2d_backward"""
+    adaptive_max_pool3d nll_loss_forward nll_loss2d_forward mse_loss"""
 )
 GATHERS = names("embedding index _unsafe_index index_select")
 # These change part of their first operand, so they can do it in place.

@@ -12,6 +12,7 @@ from ipu_dynamo.estimates.program import operators
 from ipu_dynamo.estimates.program.operators import is_elementwise, itemsize, name_of, names, size_of, tensors_in
 from ipu_dynamo.estimates.program.work import Footprint, LinkCopy, Lookup, Matmul, Move, Reduction, Stencil, Sweep, Work
 from ipu_dynamo.estimates.targets import VECTOR_BYTES
+from ipu_dynamo.ir.interpolation import NEAREST_MODES
 
 Rule = Callable[..., Sequence[Work]]
 _RULES: dict[str, Rule] = {}
@@ -277,11 +278,26 @@ def _overwrite_part(out: Tensor, base: Tensor, part: Tensor, *_: Any) -> list[Wo
 
 @_rule(
     """cat constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d repeat roll
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d slice_backward select_backward nll_loss_backward
+    slice_backward select_backward nll_loss_backward
     _adaptive_avg_pool2d_backward pixel_shuffle im2col"""
 )
 def _copy(out: Tensor, *_: Any) -> list[Work]:
     return [Move(size_of(out))]
+
+
+@_rule("interpolate interpolate_backward")
+def _resize(out: Tensor, x: Tensor, size: Sequence[int], mode: str, *_: Any) -> list[Work]:
+    """Elements move to where they are needed. Then each dimension's taps are weighted and summed."""
+    larger = max(out, x, key=size_of)
+    if mode in NEAREST_MODES:
+        return [Move(size_of(out)), *[_sweep(x)] * (larger is not out)]
+    return [Move(size_of(larger)), _sweep(larger, turns=len(size) * (4 if mode == "bicubic" else 2))]
+
+
+@_rule("reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward")
+@_rule("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def _fold_margins(out: Tensor, gradient: Tensor, *_: Any) -> list[Work]:
+    return [Move(size_of(gradient)), _sweep(gradient)]
 
 
 @_rule("ctc")

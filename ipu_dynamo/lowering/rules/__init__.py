@@ -24,6 +24,7 @@ from ipu_dynamo.lowering.rules import (  # noqa: F401
     pooling,
     random,
     reductions,
+    resizing,
     sampling,
     special,
     views,

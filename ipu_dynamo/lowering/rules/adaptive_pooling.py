@@ -25,10 +25,10 @@ from ipu_dynamo.codegen.loops.expressions import (
 )
 from ipu_dynamo.codegen.loops.indices import Index, Shape, ceil_divide, product
 from ipu_dynamo.lowering.registry import expected, lowers
-from ipu_dynamo.lowering.rules.indexing import checked, scattered
-from ipu_dynamo.lowering.rules.pooling import UNROLLED_TAPS, peaks_and_positions
+from ipu_dynamo.lowering.rules.indexing import checked
+from ipu_dynamo.lowering.rules.pooling import UNROLLED_TAPS, peaks_and_positions, sent_back
 from ipu_dynamo.lowering.tensors.context import Unsupported
-from ipu_dynamo.lowering.tensors.lazy import Lazy, full
+from ipu_dynamo.lowering.tensors.lazy import Lazy
 from ipu_dynamo.lowering.tensors.reduce import reduce
 
 aten = torch.ops.aten
@@ -86,17 +86,13 @@ def _register(count: int, average: Any, average_backward: Any, largest: Any, lar
     @lowers(largest)
     def max_pool(x: Lazy, _: Any) -> tuple[Lazy, Lazy]:
         shape = expected().shape
-        return peaks_and_positions(x, count, lambda *args: _over_windows(x.shape, shape, count, *args))
+        return peaks_and_positions(x, count, lambda _, *args: _over_windows(x.shape, shape, count, *args))
 
     lowers(largest_backward)(lambda gradient, x, chosen: _sent_back(gradient, x, count, chosen))
 
 
 def _sent_back(gradient: Lazy, x: Lazy, count: int, chosen: Lazy) -> Lazy:
-    """The gradient of a max pool: each output's goes to the input that it chose."""
-    plane = product(x.shape[-count:])
-    picked, zeros = checked(chosen, plane).keep(), full((*x.shape[:-count], plane), 0, compute_type(x.dtype))
-    sums = scattered(zeros, gradient, lambda index: (*index[:-count], index_of(picked[index], plane)), "add")
-    return sums.reshape(x.shape)
+    return sent_back(gradient, x, count, checked(chosen, product(x.shape[-count:])).keep())
 
 
 def _register_fractional(count: int, forward: Any, backward: Any) -> None:
@@ -117,7 +113,7 @@ def _register_fractional(count: int, forward: Any, backward: Any) -> None:
             offset = where(position < value_of(outputs[dim] - 1), offset, value_of(last))
             return index_of(minimum(maximum(offset, 0), value_of(last)), last + 1)
 
-        def over_windows(dtype: torch.dtype, reduction: str, term: Callable[[Shape, Shape], Expr]) -> Lazy:
+        def over_windows(_: Lazy, dtype: torch.dtype, reduction: str, term: Callable[[Shape, Shape], Expr]) -> Lazy:
             def element(index: Shape) -> Expr:
                 place = (start(dim, index) + tap for dim, tap in enumerate(index[x.ndim :]))
                 return term((*index[:leading], *place), index[: x.ndim]).to(dtype)

@@ -206,7 +206,7 @@ def _scatter(x: Lazy, dim: int, indices: Lazy, source: Any, combine: str | None)
         values = full(indices.shape, source, x.dtype)
     if combine is None and indices.shape == replaced(x.shape, dim, 1) and x.as_view() is None:
         # One value for each row of a tensor not yet computed, as in a one-hot or a loss's gradient: a select will do.
-        places = Lazy(x.shape, torch.int64, lambda index: value_of(index[dim]))
+        places = Lazy(x.shape, picked.dtype, lambda index: value_of(index[dim]).to(picked.dtype))
         return pointwise(
             lambda place, pick, new, old: where(place.eq(pick), new, old), places, picked, values.to(x.dtype), x
         )

@@ -97,16 +97,21 @@ def search_sorted(
         raise Unsupported
     if length == 0:
         return full(shape, 0, torch.int64)
-    sequence, order = sequence.keep(), sorter and checked(sorter, length).keep()
+    values = values.to(dtype) if isinstance(values, Lazy) else full(shape, values, dtype)
+    return insertion_points(sequence, values, right or side == "right", sorter and checked(sorter, length).keep())
+
+
+def insertion_points(sequence: Lazy, values: Lazy, right: bool = False, order: Lazy | None = None) -> Lazy:
+    """How many elements of its row of the sequence are less than each value, or with `right`, no greater."""
+    sequence, shape, length, dtype = sequence.keep(), values.shape, sequence.shape[-1], values.dtype
 
     def bisect(low: Expr, high: Expr, value: Expr, *row: Expr) -> tuple[Expr, list[Expr]]:
         middle = (low + high) >> 1
         place = [*map(index_of, row), index_of(minimum(middle, length - 1), length)]
         found = sequence[replaced(place, len(row), index_of(order[place], length)) if order else place].to(dtype)
-        is_before = found > value if right or side == "right" else found >= value
+        is_before = found > value if right else found >= value
         return low < high, [where(is_before, low, middle + 1), where(is_before, middle, high)]
 
-    values = values.to(dtype) if isinstance(values, Lazy) else full(shape, values, dtype)
     rows = [_coordinate(shape, dim) for dim in range(sequence.ndim - 1)]
     integer = torch.int32 if isinstance(length, int) and length < 2**30 else torch.int64
     return iterate(bisect, [full(shape, 0, integer), full(shape, length, integer)], [values, *rows])[0]
