@@ -18,6 +18,7 @@ from ipu_dynamo.lowering.schedule.depth_first import join_depth_first
 from ipu_dynamo.lowering.schedule.fusion import fuse
 from ipu_dynamo.lowering.schedule.in_place import remove_copies
 from ipu_dynamo.lowering.schedule.siblings import join_siblings
+from ipu_dynamo.lowering.schedule.unread_rows import without_unread_rows
 from ipu_dynamo.lowering.tasks import Copy, HostWork, Task, Work, show
 from ipu_dynamo.lowering.tensors.context import Lowering, TaskBlock
 
@@ -26,7 +27,7 @@ def close_block(lowering: Lowering) -> tuple[Task, ...]:
     """Finish the innermost block, and return its tasks in the order in which they run."""
     block = lowering.blocks[-1]
     debug.show("tasks", lambda: show(block.tasks))
-    staying = _hoist(lowering, without_dead(block.tasks, block.owned))
+    staying = _hoist(lowering, without_unread_rows(without_dead(block.tasks, block.owned), block.owned, lowering))
     lowering.blocks.pop()
     return schedule(staying, block.owned, lowering)
 
