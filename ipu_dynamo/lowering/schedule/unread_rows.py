@@ -15,6 +15,7 @@ from ipu_dynamo.codegen.loops.expressions import Buffer, Load
 from ipu_dynamo.codegen.loops.indices import (
     Axis,
     Index,
+    bounds,
     extents,
     is_nonnegative,
     is_uniform,
@@ -103,11 +104,22 @@ def _is_sparse(load: Load) -> bool:
 def _rows_read(written: Index, axis: Axis, reads: Sequence[Index]) -> _Rows | None:
     """The positions along an axis that the reads come to, if all come to the same few, evenly spaced."""
     stride = stride_along(written, axis)
-    if stride is None or not is_nonnegative(stride - 1) or written // stride % axis.extent != axis.index:
+    if stride is None or not is_nonnegative(stride - 1) or _position(written, stride, axis) != axis.index:
         return None
-    found = {_evenly_spaced(index // stride % axis.extent, axis.extent) for index in reads}
+    found = {_evenly_spaced(_position(index, stride, axis), axis.extent) for index in reads}
     rows = found.pop()
     return rows if rows and not found and typical(rows.number) <= typical(axis.extent) * _MOST_READ else None
+
+
+def _position(index: Index, stride: Index, axis: Axis) -> Index:
+    """`index // stride % axis.extent`, with no division left where its result is the same for every element."""
+
+    def divided(numerator: Index, denominator: Index) -> Index:
+        ends = {end // denominator for end in bounds(numerator) or ()}
+        return ends.pop() if len(ends) == 1 else numerator // denominator
+
+    steps = divided(index, stride)
+    return steps - divided(steps, axis.extent) * axis.extent
 
 
 def _evenly_spaced(position: Index, extent: Index) -> _Rows | None:
