@@ -16,13 +16,14 @@ from ipu_dynamo.codegen.loops.expressions import (
     identity_of,
     in_range,
     index_of,
+    is_less,
     maximum,
     minimum,
     rarely,
     value_of,
     where,
 )
-from ipu_dynamo.codegen.loops.indices import Index, Shape, flatten, is_within, product, typical
+from ipu_dynamo.codegen.loops.indices import Index, Shape, flatten, is_nonnegative, is_within, product, typical
 from ipu_dynamo.lowering.registry import expected, is_used, lowers
 from ipu_dynamo.lowering.rules.indexing import scattered
 from ipu_dynamo.lowering.tensors.context import Unsupported, current
@@ -78,8 +79,8 @@ def _over_windows(
     return reduce(terms, range(x.ndim, x.ndim + count), reduction, UNROLLED_TAPS).reshape(shape)
 
 
-def _over_covering_windows(x: Lazy, windows: Sequence[Window], term: Callable[[Shape, Shape], Expr]) -> Lazy:
-    """Sum `term(input index, output index)` over the windows whose span holds each input."""
+def _over_covering_windows(x: Lazy, windows: Sequence[Window], term: Callable[[Shape, Shape, Expr], Expr]) -> Lazy:
+    """Sum `term(input index, output index, whether that window exists and spans the input)` for each input."""
     leading, dtype = x.ndim - len(windows), compute_type(x.dtype)
     windows = [window.cropped(extent)[0] for window, extent in zip(windows, x.shape[leading:])]
     reaches = [(w.taps - 1) * w.dilation + 1 for w in windows]
@@ -89,9 +90,9 @@ def _over_covering_windows(x: Lazy, windows: Sequence[Window], term: Callable[[S
         for w, reach, position, back in zip(windows, reaches, place[leading:], index[x.ndim :]):
             outputs.append((position + w.before) // w.stride - back)
             conditions.append(in_range(outputs[-1], 0, w.outputs))
-            if reach % w.stride:
-                conditions.append(in_range(position + w.before - outputs[-1] * w.stride, 0, reach))
-        return guarded(all_of(conditions), term(place, (*place[:leading], *outputs)).to(dtype), 0)
+            if reach % w.stride and not is_nonnegative(reach - (back + 1) * w.stride):
+                conditions.append(is_less(position + w.before - outputs[-1] * w.stride, reach))
+        return term(place, (*place[:leading], *outputs), all_of(conditions)).to(dtype)
 
     terms = Lazy((*x.shape, *(-(-reach // w.stride) for w, reach in zip(windows, reaches))), dtype, element)
     return reduce(terms, range(x.ndim, terms.ndim), "add", UNROLLED_TAPS).reshape(x.shape)
@@ -190,9 +191,15 @@ def _register_max_pool(count: int, forward: Any, backward: Any) -> None:
             exists = chosen.map(lambda position: (position >= 0) & (position < product(x.shape[-count:])))
             return sent_back(pointwise(where, exists, gradient, 0), x, count, pointwise(where, exists, chosen, 0))
         gradient, chosen = gradient.keep(), chosen.to(dtype).keep()
+        lanes_share_places = chosen.memory_order()[-1] < x.ndim - count
 
-        def share(place: Shape, output: Shape) -> Expr:
-            return where(chosen[output].eq(_position_in_plane(x, count, place).to(dtype)), gradient[output], 0)
+        def share(place: Shape, output: Shape, spans: Expr) -> Expr:
+            position = _position_in_plane(x, count, place).to(dtype)
+            if not lanes_share_places:
+                return guarded(spans, where(chosen[output].eq(position), gradient[output], 0), 0)
+            # Asking a window for a position that none can have chosen is cheaper than masking its loads.
+            nearest = (*output[:-count], *map(_clamped, output[-count:], chosen.shape[-count:]))
+            return where(chosen[nearest].eq(where(spans, position, torch.iinfo(dtype).min)), gradient[nearest], 0)
 
         return _over_covering_windows(x, windows, share)
 
@@ -233,7 +240,7 @@ def _register_average_pool(count: int, forward: Any, backward: Any) -> None:
             lambda i: gradient[i] / _divisor(x, windows, i, counts_padding, override),
         )
         shares.keep()
-        return _over_covering_windows(x, windows, lambda _, output: shares[output])
+        return _over_covering_windows(x, windows, lambda _, output, spans: guarded(spans, shares[output], 0))
 
 
 _register_max_pool(2, aten.max_pool2d_with_indices, aten.max_pool2d_with_indices_backward)
