@@ -207,3 +207,11 @@ def test_results_that_are_leaves_or_views_of_a_changed_intermediate():
     compiled = torch.compile(function, backend="ipu")
     for use in (unwatched, retained):
         assert_same(observed(compiled, use), observed(function, use))
+
+
+def test_a_view_of_a_result_that_repeats_its_elements():
+    def function(x, weight):
+        repeated = (x @ weight).expand(2, -1, -1)
+        return (first := repeated[0]).sum(), repeated, first
+
+    assert_same(observed(torch.compile(function, backend="ipu"), hooked), observed(function, hooked))

@@ -22,7 +22,7 @@ from ipu_dynamo.capture.control_flow import tracer
 from ipu_dynamo.capture.control_flow.absent import reads_only_shapes
 from ipu_dynamo.capture.dynamo.custom_gradients import tie_custom_gradients
 from ipu_dynamo.capture.dynamo.placement import is_strided
-from ipu_dynamo.torch_internals import TracedGradients, is_tangent, pytree, view_base, was_written
+from ipu_dynamo.torch_internals import TracedGradients, is_surely, is_tangent, pytree, view_base, was_written
 
 _MARK = "gradient_of"
 
@@ -92,12 +92,13 @@ class Marker:
                 tensor.register_hook(partial(_marked, place))
         for place, tensor in tensors.items():
             first = firsts[tensor.grad_fn, tensor.output_nr]
-            viewed = (firsts[edge] for edge in _edges_to_base(tensor) if edge in firsts)
-            parent = next((each for each in viewed if _can_be_viewed(tensors[each], tensor)), None)
+            parent = next((firsts[edge] for edge in _edges_to_base(tensor) if edge in firsts), None)
+            if place.kind == "result" and parent is not None and not _can_be_viewed(tensors[parent], tensor):
+                self._fragile_views.add(place.position)
             self._aliases[place] = Alias(place, parent) if first == place else Alias(place, first, is_same=True)
 
     def loses_a_gradient(self, traced: TracedGradients) -> bool:
-        """AOT autograd makes some views again after the call: in the caller's mode, and with no autograd function."""
+        """Some views are made again after the call: in the caller's mode, by layout, and with no autograd function."""
         is_written_unseen = traced.arguments and not self._is_called_with_gradients
         return bool(is_written_unseen) or not self._fragile_views.issubset(traced.results)
 
@@ -146,9 +147,10 @@ def _is_custom_view(tensor: Tensor) -> bool:
 
 
 def _can_be_viewed(parent: Tensor, view: Tensor) -> bool:
-    """Whether the view can be made again from it. `as_strided` changes nothing but the layout."""
+    """Whether the view can be made again from it. `as_strided` only lays out, and mixes up repeated elements."""
+    repeats = any(is_surely(stride == 0) for stride in parent.stride())
     is_alike = (parent.dtype, parent.is_conj(), parent.is_neg()) == (view.dtype, view.is_conj(), view.is_neg())
-    return is_alike or parent is view_base(view)
+    return (is_alike and not repeats) or parent is view_base(view)
 
 
 def _passes_no_mark(tangents: set[fx.Node], backward: fx.Graph, marks: dict[fx.Node, Place]) -> bool:
