@@ -41,7 +41,7 @@ running_backward_number = torch._C._current_graph_task_id
 
 def keep_until_backward_ends(value: object) -> None:
     """Have the running backward pass hold a reference, whether it finishes or fails."""
-    torch.autograd.Variable._execution_engine.queue_callback(lambda: value)
+    torch.autograd.Variable._execution_engine.queue_callback([value].clear)
 
 
 def may_ask_for_intermediates() -> bool:
@@ -51,7 +51,7 @@ def may_ask_for_intermediates() -> bool:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not torch.autograd.graph._engine_run_backward.__code__:
         frame = frame.f_back
-    args = () if frame is None else frame.f_locals.get("args", ())
+    args: Any = () if frame is None else frame.f_locals.get("args", ())
     inputs = args[3] if len(args) > 3 else None
     return not (isinstance(inputs, tuple) and all(torch.is_tensor(each) and each.is_leaf for each in inputs))
 

@@ -44,10 +44,15 @@ def guard_module_hooks() -> None:
     """Have Dynamo compile the present frame again when a module gets its first hook. It would ignore that."""
     from torch._dynamo.guards import GuardBuilder, install_guard
 
-    if (context := TracingContext.try_get()) is not None:
-        for guard in list(context.guards_context.dynamo_guards):
-            if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
-                install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+    context = TracingContext.try_get()
+    guards: Any = [] if context is None else context.guards_context.dynamo_guards
+    skipped = [guard for guard in guards if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]
+    for guard in skipped:
+        install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+    if skipped and not is_compiling_ahead_of_time():  # which cannot save a guard of ours
+        has_hooks = torch.nn.modules.module._has_any_global_hook
+        had_hooks = bool(has_hooks())
+        guard_while(lambda: bool(has_hooks()) is had_hooks, "there are hooks for all modules, or none, as before")
 
 
 def reporting_compilation() -> AbstractContextManager[None]:

@@ -58,7 +58,8 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def view_again(view: torch.Tensor, parent: torch.Tensor) -> torch.Tensor:
     """The same view of the same memory, which autograd knows as one of `parent`."""
-    replayed = view._view_func(parent) if view_base(parent) is None else None  # None if its base is laid out otherwise
+    replay = view._view_func  # type: ignore[attr-defined]
+    replayed = replay(parent) if view_base(parent) is None else None  # None too if its base is laid out otherwise
     return parent.as_strided(view.shape, view.stride(), view.storage_offset()) if replayed is None else replayed
 
 

@@ -42,14 +42,16 @@ def test_cond_and_its_gradient(sign):
 def test_a_branch_that_is_not_taken_sends_no_nan(dynamic):
     def function(choose, flag, x, w):
         steep = w.sqrt() * x  # whose slope at zero is infinite
-        return choose(flag, lambda: steep * 2, lambda: x.sin()).sum()
+        return choose(flag, lambda: steep * 2, lambda: x.sin()).sum(), steep
 
     compiled = torch.compile(function, backend="ipu", fullgraph=True, dynamic=dynamic)
     leaves = torch.ones(3, requires_grad=True), torch.tensor([0.0, 1.0, -1.0], requires_grad=True)
     for flag in torch.tensor([False, True]):
         expected = function(lambda flag, then, otherwise: then() if flag else otherwise(), flag, *leaves)
         results = compiled(torch.cond, flag, *leaves), expected
-        assert_same(*(torch.autograd.grad(result, leaves, materialize_grads=True) for result in results))
+        settings = {"materialize_grads": True, "retain_graph": True}
+        assert_same(*(torch.autograd.grad(loss, leaves, **settings) for loss, _ in results))
+        assert_same(*(torch.autograd.grad(loss, [*leaves, steep], **settings) for loss, steep in results))
 
 
 def test_while_loop():

@@ -99,6 +99,18 @@ def test_a_hook_that_a_module_gets_after_the_first_call():
     assert_same(*on_both(model, hooked))
 
 
+def test_a_hook_that_all_modules_get_after_the_first_call():
+    layer, x = nn.Linear(4, 3), torch.randn(2, 4)
+
+    def hooked(run):
+        before = run(x)
+        with nn.modules.module.register_module_forward_hook(lambda module, args, output: output * 2):
+            during = run(x)
+        return before, during, run(x)
+
+    assert_same(*on_both(lambda x: layer(x), hooked))
+
+
 def test_a_weight_that_its_layer_changes_stays_a_leaf():
     table = nn.Embedding(5, 4, max_norm=1.0)
 

@@ -20,6 +20,7 @@ aten = torch.ops.aten
 _SCAN, _COND = torch.ops.higher_order.scan, torch.ops.higher_order.cond
 # Like views, these give zeros for zeros, so they need no guard.
 _KEEP_ZEROS = (aten.add.Tensor, aten.clone.default, aten._to_copy.default, aten.flip.default)
+MAY_BE_UNTAKEN = "may_be_untaken"  # marks an input whose gradient may come from a branch in another graph
 
 
 class Arrives(Enum):
@@ -35,14 +36,16 @@ Arrivals = list[Arrives | None]
 
 def guard_gradients(module: fx.GraphModule, seeds: Collection[int]) -> None:
     """Edit a graph that holds a backward pass, in which every gradient derives from the inputs numbered `seeds`."""
-    if any(node.target in (_SCAN, _COND) for node in module.graph.nodes):
-        numbers = range(max(seeds, default=-1) + 1)
-        _follow(module, [Arrives.ALWAYS if number in seeds else None for number in numbers], edit=True)
+    if any(node.target in (_SCAN, _COND) or MAY_BE_UNTAKEN in node.meta for node in module.graph.nodes):
+        inputs = module.graph.find_nodes(op="placeholder")
+        arrivals = [Arrives.SOMETIMES if MAY_BE_UNTAKEN in node.meta else Arrives.ALWAYS for node in inputs]
+        _follow(module, [each if number in seeds else None for number, each in enumerate(arrivals)], edit=True)
 
 
 def has_branch(module: fx.GraphModule) -> bool:
+    """In itself, in a body, or before one of its inputs."""
     graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
-    return any(node.target is _COND for graph in graphs for node in graph.nodes)
+    return any(node.target is _COND or MAY_BE_UNTAKEN in node.meta for graph in graphs for node in graph.nodes)
 
 
 def _follow(module: fx.GraphModule, inputs: Arrivals, edit: bool) -> Arrivals:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from ipu_dynamo.capture.control_flow.absent import reads_only_shapes
+from ipu_dynamo.capture.control_flow.guarding import MAY_BE_UNTAKEN, has_branch
 from ipu_dynamo.capture.dynamo.inner_results import Place, Tier
 from ipu_dynamo.ir.nodes import has_effect, is_random, storage_owner
 from ipu_dynamo.passes.pipeline import duplicate
@@ -116,12 +117,13 @@ def _stage(
     taken = [node for node in used if node in outside or (node.op == "placeholder" and node not in saved.values())]
 
     graph, copies = fx.Graph(), {}
+    marked = {MAY_BE_UNTAKEN: True} if has_branch(module) else {}
     for node in saved.values():
         copies[node] = graph.node_copy(node)
     for number, node in enumerate(taken):
         is_tensor = isinstance(node.meta.get("val"), Tensor)
         copies[node] = graph.placeholder(f"tangents_{number}" if is_tensor else node.name)
-        copies[node].meta["val"] = node.meta.get("val")
+        copies[node].meta = marked | {"val": node.meta.get("val")}
     for node in used:
         if node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)
