@@ -27,7 +27,7 @@ LITTLE_WORK_SECONDS = 20e-6
 TIMED, WRONG = "timed", "wrong, or failed to compile"
 HOST, VIEW = "with a host call", "views, which eager does not compute"
 LITTLE_WORK, NOT_GROWN = "with under 20 microseconds of work in eager", "that could not be grown"
-NOT_CAPTURED = "that PyTorch cannot trace"
+NOT_CAPTURED = "that PyTorch cannot trace without a graph break"
 
 
 @dataclass(frozen=True)

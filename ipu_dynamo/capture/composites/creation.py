@@ -40,6 +40,18 @@ def linspace(start: Any, end: Any, count: int, **options: Any) -> Tensor:
     return torch.where(positions < count // 2, start + wide * step, end - (count - 1 - wide) * step).float()
 
 
+@composite(aten.diag_embed.default)
+def diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """Only the diagonal is visited. Torch's decomposition makes a choice for every element."""
+    ndim = x.dim() + 1
+    if ndim == 1 or not all(-ndim <= dim < ndim for dim in (dim1, dim2)) or dim1 % ndim == dim2 % ndim:
+        return all_decompositions[aten.diag_embed.default](x, offset, dim1, dim2)
+    shape = list(x.shape[:-1])
+    for dim in sorted((dim1 % ndim, dim2 % ndim)):
+        shape.insert(dim, x.shape[-1] + abs(offset))
+    return x.new_zeros(shape).diagonal_scatter(x, offset, dim1, dim2)
+
+
 @composite(aten.block_diag.default)
 def block_diag(blocks: Sequence[Tensor]) -> Tensor:
     """Each block is padded as it is written. Torch's decomposition joins each to its zeros, and copies it again."""

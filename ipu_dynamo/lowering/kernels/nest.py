@@ -80,9 +80,8 @@ class Nest(Fused):
         lanes = min(target.lanes(statement.value.dtype) for statement in self.statements)
         cost = self.statement_cost()
         most = 4 if self.inner and cost <= 2 * _LIGHT_COST else 2 if self.inner or cost <= _LIGHT_COST else 1
-        fewest_vectors = 2 if self.inner and axis in self.outer else 16  # across memory, each sum waits for its last
         for factor in (4, 2):
-            long_enough = isinstance(axis.extent, int) and axis.extent >= fewest_vectors * lanes * factor
+            long_enough = isinstance(axis.extent, int) and axis.extent >= 16 * lanes * factor
             if factor <= most and (long_enough or axis.extent % (lanes * factor) == 0):
                 return lanes * factor
         return lanes
