@@ -11,6 +11,7 @@ from ipu_dynamo.codegen.loops.expressions import (
     Load,
     apply,
     fold_lanes,
+    in_range,
     loads_in,
     maximum,
     minimum,
@@ -44,6 +45,7 @@ _TILE_ELEMENTS = 2048  # enough to hide a tile's own cost, few enough to balance
 _FEWEST_ELEMENTS = 128  # where a small tensor has to go round many threads
 _TRANSPOSE_BLOCK = 64  # the cache lines of a square this wide stay in L1 while it is transposed
 _SHORT_STRIDE = 4  # a row that is read at such steps uses its cache lines before the next row comes
+_WIDEST_WINDOW = 32  # of a reduction that slides along a row: a vector of neighbouring windows needs no folding
 _LIGHT_COST = 16  # heavier bodies overlap well enough without unrolling
 _HOISTED_LOADS = 4  # with this many loads the same on every row, rows are the better inner loop
 # Each stretch of a row has code of its own, which pays if they are few, one has several vectors, and the body is short.
@@ -60,12 +62,18 @@ class Nest(Fused):
     def vector_axis(self) -> Axis | None:
         """The last inner or outer axis, whichever more accesses are adjacent along."""
 
-        def misses(axis: Axis) -> tuple[int, bool]:
+        def misses(axis: Axis, near: tuple[int, ...] = (0, 1)) -> tuple[int, bool]:
             swept = (statement for statement in self.statements if not statement.per_row)
             accesses = [access for s in swept for access in (s.value.loads if s.reduction else s.accesses())]
-            return sum(stride_along(access.index, axis) not in (0, 1) for access in accesses), typical(axis.extent) < 4
+            return sum(stride_along(access.index, axis) not in near for access in accesses), typical(axis.extent) < 4
 
-        return min(self.inner[-1:] + self.outer[-1:], key=misses, default=None)
+        axes = self.inner[-1:] + self.outer[-1:]
+        if len(axes) == 2 and typical(axes[0].extent) < _WIDEST_WINDOW <= typical(axes[1].extent):
+            # At a stride, the vectors that overhang a row's ends are gathered, so the row has to be long.
+            is_long = isinstance(axes[1].extent, int) and axes[1].extent >= 4 * _WIDEST_WINDOW
+            if misses(axes[1], (0, 1, 2) if is_long else (0, 1))[0] == 0:
+                return axes[1]
+        return min(axes, key=misses, default=None)
 
     def emit(self, k: Kernel, tile: Index, target: Cpu) -> Index:
         axis = self.vector_axis()
@@ -158,7 +166,7 @@ class _OuterTile:
 
     def _stretches(self, nest: Nest) -> list[range]:
         """Of the columns, if they are worth telling apart."""
-        if nest.inner or not isinstance(self.columns.extent, int) or nest.statement_cost() > _STRETCHED_COST:
+        if not isinstance(self.columns.extent, int) or nest.statement_cost() > _STRETCHED_COST:
             return []
         parts = stretches(nest.statements, self.columns)
         pays = 1 < len(parts) <= _MOST_STRETCHES and max(map(len, parts)) >= _VECTORS_IN_STRETCH * self.lanes
@@ -178,13 +186,27 @@ class _OuterTile:
     def emit(self) -> Index:
         k, staged = self.k, {load: self._through_scratch(load) for load in self.transposed}
         nest = transform(self.nest, {load.buffer for load in staged}, lambda node: staged.get(node, node))  # type: ignore[call-overload]
-        if parts := self._stretches(nest):
+        parts = self._stretches(nest)
+        if not parts:
+            self._whole_rows(nest)
+        elif nest.inner:  # a tile is one vector wide, and most lie in the longest stretch
+            longest = max(parts, key=len)
+            is_inside = in_range(self.first_column, longest.start, longest.stop - self.column_block + 1)
+            with k.when(is_inside), k.loop(self.row_count) as row:
+                at = self._at(row, self.first_column + lane(self.width))
+                _Row(k, within(nest, self.columns, longest), at, self.width, 1).emit()
+            with k.when(~is_inside):
+                self._whole_rows(nest)
+        else:
             with k.loop(self.row_count) as row:
                 for stretch in parts:
                     simpler = within(nest, self.columns, stretch)
                     for column, width in self._vectors_of(stretch):
                         _Row(k, simpler, self._at(row, column), width, 1).emit()
-            return product(self.grid)
+        return product(self.grid)
+
+    def _whole_rows(self, nest: Nest) -> None:
+        k = self.k
         for column_count in k.blocks(self.column_tile, self.column_block, self.columns.extent):
             if self.rows_inside:
                 for column, width in k.vector_loop(column_count, self.width):
@@ -197,7 +219,6 @@ class _OuterTile:
                         check_ahead(k, nest.statements, self.columns, self._at(row, 0), written)
                     for column, width in k.vector_loop(column_count, self.width):
                         _Row(k, nest, self._at(row, self.first_column + column), width, 1).emit()
-        return product(self.grid)
 
 
 class _Row:

@@ -120,8 +120,7 @@ class Scatter(Ordered):
         lanes = target.lanes(self.value.dtype)
         for count in k.blocks(number, block, along.extent):
             updates = self.routes.loop(k, at, tile % owners) if self.routes else k.loops(extents(self.serial))
-            is_held = isinstance(count, int) and lanes <= count <= _VECTORS_PER_TILE * lanes
-            if is_held and self.combine and self.serial and self._moves_rows(along):
+            if isinstance(count, int) and count >= lanes and self.combine and self.serial and self._moves_rows(along):
                 columns = [number * block + start + lane(min(lanes, count - start)) for start in range(0, count, lanes)]
                 self._in_registers(k, updates, at, along, columns)
                 continue

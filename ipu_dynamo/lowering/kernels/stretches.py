@@ -6,12 +6,12 @@ Within a stretch the answers are known, so its vectors need no masks and no gath
 from __future__ import annotations
 
 import itertools
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from ipu_dynamo.codegen.loops.expressions import TRUE, Apply, Checked, Constant, IndexValue, Load, constant, where
-from ipu_dynamo.codegen.loops.indices import Atom, Axis, Index, Poly, Quotient, product, stride_along, total
+from ipu_dynamo.codegen.loops.indices import Atom, Axis, Index, Poly, Quotient, bounds, product, stride_along, total
 from ipu_dynamo.codegen.loops.nodes import Node, descendants, transform
 
 T = TypeVar("T")
@@ -19,10 +19,19 @@ T = TypeVar("T")
 _FALSE = constant(False, torch.bool)
 
 
+class _Step(NamedTuple):
+    """Between the two positions, the answer depends on other axes, such as the taps of a window."""
+
+    earliest: int
+    latest: int
+    before: int
+    after: int
+
+
 def stretches(tree: Any, axis: Axis) -> list[range]:
     """They cover an axis of fixed extent, in order."""
     assert isinstance(axis.extent, int)
-    seams = {step[0] for node in descendants(tree) if (step := _step(node, axis))}
+    seams = {seam for node in descendants(tree) if (step := _step(node, axis)) for seam in (step.earliest, step.latest)}
     edges = sorted({0, axis.extent} | {seam for seam in seams if 0 < seam < axis.extent})
     return list(itertools.starmap(range, itertools.pairwise(edges)))
 
@@ -32,7 +41,9 @@ def within(tree: T, axis: Axis, stretch: range) -> T:
 
     def answer(node: Node) -> int | None:
         step = _step(node, axis)
-        return None if step is None else step[1 if stretch.start < step[0] else 2]
+        if step is None:
+            return None
+        return step.before if stretch.stop <= step.earliest else step.after if stretch.start >= step.latest else None
 
     def factor(atom: Atom) -> Index:
         known = answer(atom)
@@ -47,29 +58,32 @@ def within(tree: T, axis: Axis, stretch: range) -> T:
     return transform(tree, {axis}, visit)
 
 
-def _step(node: Node, axis: Axis) -> tuple[int, int, int] | None:
-    """For a comparison or a quotient that changes at most once along the axis: where, from what, and to what."""
+def _step(node: Node, axis: Axis) -> _Step | None:
+    """Of a comparison or a quotient that changes at most once along the axis."""
     if axis not in node.leaves:
         return None
     if isinstance(node, Apply) and node.op == "lt" and node.operands[0].dtype == torch.int64:
         low, high = (x.index if isinstance(x, IndexValue) else getattr(x, "value", None) for x in node.operands)
         if isinstance(low, Index) and isinstance(high, Index) and (line := _line(high - low, axis)):
-            slope, start = line
-            return (-start // slope + 1, False, True) if slope > 0 else (-(start // slope), True, False)
+            slope, *starts = line
+            seams = [-start // slope + 1 if slope > 0 else -(start // slope) for start in starts]
+            return _Step(min(seams), max(seams), slope < 0, slope > 0)
     if isinstance(node, Quotient) and isinstance(node.denominator, int) and (line := _line(node.numerator, axis)):
-        slope, start = line
-        first, last = (position // node.denominator for position in (start, start + slope * (axis.extent - 1)))
+        slope, lowest, highest = line
+        first, last = (position // node.denominator for position in (lowest, highest + slope * (axis.extent - 1)))
         if slope > 0 and last <= first + 1:
-            return -((start - (first + 1) * node.denominator) // slope), first, first + 1
+            seams = [-((start - (first + 1) * node.denominator) // slope) for start in (highest, lowest)]
+            return _Step(seams[0], seams[1], first, first + 1)
     return None
 
 
-def _line(index: Index, axis: Axis) -> tuple[int, int] | None:
-    """The slope and the start of an index that depends on this axis and on nothing else."""
+def _line(index: Index, axis: Axis) -> tuple[int, int, int] | None:
+    """The slope of an index along the axis, and its lowest and highest start over the other axes."""
     slope = stride_along(index, axis)
-    if isinstance(slope, int) and slope != 0 and isinstance(start := index - slope * axis.index, int):
-        return slope, start
-    return None
+    if not isinstance(slope, int) or slope == 0:
+        return None
+    lowest, highest = bounds(index - slope * axis.index) or (None, None)
+    return (slope, lowest, highest) if isinstance(lowest, int) and isinstance(highest, int) else None
 
 
 def _folded(node: Node) -> Node:

@@ -10,6 +10,9 @@ FUNCTIONS = {
     "seams": lambda x: (x.roll(3, -1), x.roll((-1, -40, 7), (1, 2, 2)), x.roll(11), x.roll(5, -1)[..., ::2] + 1),
     "most of a constant": lambda x: torch.full_like(x, 5).slice_scatter(x[..., 3:], 2, 1, -2),
     "windows": lambda x: (F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 1, 1, divisor_override=1)),
+    "wide windows": lambda x: F.max_pool2d(x, (5, 3), (1, 2), (2, 1), return_indices=True),
+    "sliding sums": lambda x: F.avg_pool2d(x, (1, 11), 1, (0, 5), divisor_override=1),
+    "a triangle": lambda x: x.triu(30),
     "lookups in a margin": lambda x: F.pad(x.gather(-1, x.abs().long()), (4, 4)),
 }
 
