@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ipu_dynamo.codegen.loops.builder import Kernel
-from ipu_dynamo.codegen.loops.expressions import Buffer, Load
+from ipu_dynamo.codegen.loops.expressions import Buffer, Checked, Load
 from ipu_dynamo.codegen.loops.indices import Index, Shape, Symbol, dense_strides, dot, product
-from ipu_dynamo.codegen.loops.nodes import Node, of_type
+from ipu_dynamo.codegen.loops.nodes import Node, descendants, of_type
 from ipu_dynamo.ir.program import Origin
 from ipu_dynamo.lowering.counting import bytes_touched
 
@@ -88,6 +88,10 @@ class KernelWork(Work):
     def cycles(self, target: Cpu) -> Index:
         """A rough figure, which decides how many threads are worth waking."""
         return self.operations() // target.lanes()
+
+    def can_fail(self) -> bool:
+        """Whether it checks something, such as an index. If so, writes to state must wait until it has ended."""
+        return bool(of_type(Checked, descendants(self)))
 
     def unit(self) -> str:
         """What does its arithmetic: "vector" or "matrix", and the operands' type. `report/peak.py` probes each."""

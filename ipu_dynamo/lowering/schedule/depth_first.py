@@ -34,7 +34,7 @@ from ipu_dynamo.lowering.tensors.context import Lowering
 _TENSOR_SHARE = 1 / 2  # of L2. If a thread's part of a tensor is larger, it is gone before it is read
 _WEIGHTS_SHARE = 1 / 4  # of L2, for a product's weights, which each line reads again
 _MOST_REPEATED = 0.2  # of the producer's lines, between bands
-_LEAST_USE = 0.94
+_LEAST_USE = 0.94  # of the threads' time, when they share the bands
 _FLOAT_UNITS = ("vector float32", "vector float64")
 
 
@@ -76,9 +76,13 @@ class _Block:
         waiting: set[Buffer] = set()  # what the members that have been put off read
         for number in filter(self.tasks.__contains__, range(members[0], members[-1])):
             work = self.tasks[number].work
+            if not isinstance(work, KernelWork):
+                return False
             if number in members:
+                if work.can_fail():
+                    return False
                 waiting |= work.buffers()
-            elif not isinstance(work, KernelWork) or not waiting.isdisjoint(work.outputs()):
+            elif not waiting.isdisjoint(work.outputs()):
                 return False
         return waiting.isdisjoint(joined.outputs())
 

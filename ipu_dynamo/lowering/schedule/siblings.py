@@ -8,7 +8,7 @@ from ipu_dynamo.lowering.kernels.gemm.siblings import Siblings
 from ipu_dynamo.lowering.kernels.gemm.tiling import PACKED
 from ipu_dynamo.lowering.products.reading import FEW_ROWS
 from ipu_dynamo.lowering.schedule.fusion import combined
-from ipu_dynamo.lowering.tasks import Task, Work
+from ipu_dynamo.lowering.tasks import STATE, Task, Work
 
 _MOST_MEMBERS = 4  # each is code to compile
 
@@ -31,6 +31,8 @@ def _joined(earlier: Work, work: Work) -> Siblings | None:
     if not is_streaming or work.left.buffer is not first.left.buffer or work.unit() != first.unit():
         return None
     if typical(work.axes.row.extent) > FEW_ROWS or not work.outputs().isdisjoint(earlier.buffers()):
+        return None
+    if any(buffer.kind == STATE for buffer in work.outputs()) and earlier.can_fail():
         return None
     needed = work.buffers() & earlier.outputs()
     if (work.result_axes, work.tiling) == (chain[0].result_axes, chain[0].tiling) and _reads_own_tile(

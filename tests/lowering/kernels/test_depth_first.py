@@ -88,3 +88,22 @@ def test_a_block_may_overwrite_its_own_input():
     ours = poptorch.inferenceModel(copy.deepcopy(eager))
     for _ in range(3):
         torch.testing.assert_close(ours(torch.ones(1)), eager(torch.ones(1)))
+
+
+def test_a_bad_index_in_a_block_leaves_the_state_as_it_was():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts, self.table = nn.ParameterList(weights()), nn.Parameter(torch.randn(4, 20))
+            self.register_buffer("calls", torch.zeros(5))
+
+        def forward(self, x, labels):
+            self.calls += 1
+            wide = F.conv2d(x, self.parts[0]) + self.table[labels].permute(0, 3, 1, 2)
+            wide = F.conv2d(wide, self.parts[1], padding=1, groups=20)
+            return F.conv2d(wide, self.parts[2]), self.calls * 1
+
+    model, x, labels = poptorch.inferenceModel(Counting()), torch.randn(2, 17, 9, 11), torch.randint(4, (2, 9, 11))
+    with pytest.raises(IndexError):
+        model(x, labels + 4)
+    assert model(x, labels)[1].tolist() == [1] * 5

@@ -4,6 +4,7 @@ import functools
 import pytest
 import torch
 
+import poptorch
 from ipu_dynamo.codegen.target import Cpu
 from ipu_dynamo.lowering.kernels.gemm.matrix_unit import costs
 from ipu_dynamo.lowering.kernels.gemm.tiling import Sizes
@@ -115,6 +116,25 @@ def test_products_of_the_same_few_rows_are_one_kernel(dice, run_guarded):
     results, program = run_guarded(block, x, *weights, frozen=(1, 2, 3, 4))
     torch.testing.assert_close(tuple(results), block(x, *weights))
     assert "siblings" in kinds(program) or "matrix bfloat16" in {step.unit for step in program.steps}
+
+
+def test_a_product_that_writes_state_waits_for_its_neighbours_check():
+    class Summing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = (torch.nn.Linear(64, 64, bias=False) for _ in range(2))
+            self.table = torch.nn.Embedding(4, 64)
+            self.register_buffer("total", torch.zeros(2, 64))
+
+        def forward(self, x, labels):
+            y = self.first(x) + self.table(labels)
+            self.total += self.second(x)
+            return y, self.total
+
+    model = poptorch.inferenceModel(Summing())
+    with pytest.raises(IndexError):
+        model(torch.randn(2, 64), torch.tensor([0, 4]))
+    assert not model(torch.zeros(2, 64), torch.tensor([0, 3]))[1].any()
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(4, 9001, 40), (70, 1203, 33)])
