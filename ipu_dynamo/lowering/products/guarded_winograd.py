@@ -44,7 +44,6 @@ _PACKING_COST = 100  # of a filter's taps, where the weights change from call to
 _SPILL_COST = 0.05  # of each multiplication, once a block's inputs have outgrown L2
 _LEAST_GAIN = 1.05
 _LARGEST_INPUTS = 4  # times L2, in each thread's scratch memory
-_WIDEST_DILATION = 64  # each is a term in the formula for the number of tiles
 
 
 class Blocks(NamedTuple):
@@ -55,7 +54,7 @@ class Blocks(NamedTuple):
 
 def choose_blocks(x: Lazy, weight: Lazy, windows: Sequence[Window]) -> Blocks | None:
     """None if the convolution does not suit the kernel, or is as fast without it. It has one group."""
-    if len(windows) < 2 or any((w.taps, w.stride) != (3, 1) or w.dilation > _WIDEST_DILATION for w in windows[-2:]):
+    if len(windows) < 2 or any((w.taps, w.stride) != (3, 1) for w in windows[-2:]):
         return None
     if compute_type(x.dtype) != torch.float32 or not all(isinstance(extent, int) for extent in weight.shape):
         return None

@@ -40,7 +40,7 @@ def test_any_shape_with_an_epilogue_and_gradients(dice, check_kernel):
     assert "guardedwinograd" in kinds(check_kernel(function, x, w, other, weight=1))
 
 
-@pytest.mark.parametrize("dilation", [1, 2])
+@pytest.mark.parametrize("dilation", [1, 3])
 def test_the_batch_and_the_image_are_run_time_sizes(dilation, compile_guarded):
     w = torch.randn(20, 12, 3, 3)
 
@@ -49,7 +49,7 @@ def test_the_batch_and_the_image_are_run_time_sizes(dilation, compile_guarded):
 
     compiled = compile_guarded(function, torch.randn(2, 13, 21, 26), symbolic=True)
     assert "guardedwinograd" in kinds(compiled.program)
-    for batch, height, width in (2, 21, 26), (5, 4, 7), (3, 39, 5):
+    for batch, height, width in (2, 21, 26), (5, 5, 7), (3, 38, 6):
         x = torch.randint(-9, 9, (batch, 13, height, width)).float()
         assert torch.equal(compiled([x])[0], function(x))
 
@@ -93,3 +93,9 @@ def test_an_infinite_weight_gives_infinities(compiled):
     x, w = torch.rand(2, 16, 9, 10) + 1, torch.randn(24, 16, 3, 3)
     w[3, 2, 1, 1] = torch.inf
     torch.testing.assert_close(compiled(x, w), convolve(x.double(), w.double()).float(), rtol=1e-4, atol=1e-4)
+
+
+def test_integers_are_exact_while_their_terms_add_up_to_less_than_2_to_the_24(compiled):
+    for largest in 64, 256, 448:
+        x, w = torch.randint(128, 256, (2, 16, 9, 10)), torch.randint(largest // 2, largest, (24, 16, 3, 3))
+        assert torch.equal(compiled(x.float(), w.float()).long(), convolve(x, w))

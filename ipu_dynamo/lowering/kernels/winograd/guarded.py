@@ -8,7 +8,8 @@ each tile and filter:
     below = sum of (its emptiest window's inputs together) * (the smallest tap)      is less than the direct sum's terms
 
 All are magnitudes. Where `above` is not finite, or is many times `below`, the tile is summed directly. So it is if its
-sums turn out to be large and to cancel, since the roundings of a long sum grow with its total.
+sums turn out to be large and to cancel, since the roundings of a long sum grow with its total, and if integers that a
+direct sum holds exactly could outgrow float32's digits.
 """
 
 from __future__ import annotations
@@ -19,11 +20,7 @@ from collections.abc import Sequence
 import torch
 
 from ipu_dynamo.codegen.loops.builder import Kernel, address_of
-from ipu_dynamo.codegen.loops.expressions import (
-    Buffer,
-    Load,
-    is_less,
-)
+from ipu_dynamo.codegen.loops.expressions import Buffer, Load, is_less
 from ipu_dynamo.codegen.loops.indices import Axis, Index, Shape, ceil_divide, extents, product, typical, unflatten
 from ipu_dynamo.codegen.loops.nodes import substitute
 from ipu_dynamo.codegen.target import Cpu
@@ -90,8 +87,9 @@ class GuardedWinograd(WithEpilogue):
 
 
 def tiles_along(outputs: Index, dilation: int) -> Index:
-    """A tile's two outputs are as far apart as the taps."""
-    return sum(ceil_divide(outputs - phase, 2 * dilation) for phase in range(dilation))
+    """A tile's two outputs are as far apart as the taps, so they pair up within each of `dilation` interleaved rows."""
+    length, longer = outputs // dilation, outputs % dilation  # this many rows have one more
+    return (dilation - longer) * ceil_divide(length, 2) + longer * ceil_divide(length + 1, 2)
 
 
 class _Block:

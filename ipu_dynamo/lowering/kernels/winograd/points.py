@@ -17,6 +17,7 @@ _MOST_TERMS = 80  # `above` over `below`. In trained networks it is mostly 20 to
 _MOST_SUM = 8  # the largest sum over `below` or, if that is more, over the smallest output
 _GROWTH = 4  # a transformed input is at most this many times the largest
 _HUGE = 1e37  # sums below this are far from overflowing
+_WHOLE, _NOT_WHOLE = 1.6e7, 1.7e7  # float32 holds every integer up to 2^24, which lies between, with room for rounding
 
 Grid = Sequence[Sequence[Expr]]
 
@@ -42,7 +43,8 @@ def guards_of(k: Kernel, pixels: Grid) -> tuple[Expr, Expr]:
 
 
 def terms_are_safe(above: Expr, below: Expr) -> Expr:
-    return (above <= below * (_MOST_TERMS * _GROWTH)) & (above < _HUGE)
+    keeps_integers = (above < _WHOLE) | (below > _NOT_WHOLE)  # they stay exact, or a direct sum may round them too
+    return (above <= below * (_MOST_TERMS * _GROWTH)) & (above < _HUGE) & keeps_integers
 
 
 def sums_are_safe(k: Kernel, sums: Grid, outputs: Sequence[Expr], below: Expr) -> Expr:
