@@ -52,23 +52,23 @@ class Blocks(NamedTuple):
     columns: int
 
 
-def choose_blocks(x: Lazy, weight: Lazy, windows: Sequence[Window]) -> Blocks | None:
-    """None if the convolution does not suit the kernel, or is as fast without it. It has one group."""
+def choose_blocks(x: Lazy, weight: Lazy, windows: Sequence[Window], groups: Index) -> Blocks | None:
+    """None if the convolution does not suit the kernel, or is as fast without it."""
     if len(windows) < 2 or any((w.taps, w.stride) != (3, 1) for w in windows[-2:]):
         return None
-    if compute_type(x.dtype) != torch.float32 or not all(isinstance(extent, int) for extent in weight.shape):
+    if compute_type(x.dtype) != torch.float32 or not all(isinstance(extent, int) for extent in (*weight.shape, groups)):
         return None
     lowering, leaves, (outs, ins, *taps) = current(), weight.sample().leaves, map(typical, weight.shape)
-    target, images = lowering.target, _images(x, windows)
+    target, images, outs = lowering.target, _images(x, windows), outs // typical(groups)
     tiles = max(typical(images * product(tiles_along(w.outputs, w.dilation) for w in windows[-2:])), 1)
-    sizes = Sizes(1, tiles, outs, math.prod(taps[:-2]), ins)
+    sizes = Sizes(typical(groups), tiles, outs, math.prod(taps[:-2]), ins)
     if lowering.level_of(leaves) == FROZEN:
         shape = tiling.tile_for_any_rows(outs, torch.float32, target)
     else:
         shape = tiling.choose_tile(tiles, outs, torch.float32, target)
     best = min(_ways_to_cut(sizes, shape, target), key=lambda blocks: _cost(sizes, blocks, target))
 
-    filters = sizes.runs * ins * blocks_in(outs, shape.columns) * shape.vectors
+    filters = sizes.batches * sizes.runs * ins * blocks_in(outs, shape.columns) * shape.vectors
     pixels = typical(images * product(w.outputs for w in windows[-2:]))
     cost = _cost(sizes, best, target) + (0 if lowering.is_reused(leaves) else filters * _PACKING_COST)
     return best if cost * _LEAST_GAIN < TAPS * filters * pixels / direct_gain(pixels, ins, outs, x.dtype) else None
@@ -79,7 +79,7 @@ def _bytes_of_each_tile(sizes: Sizes) -> int:
 
 
 def _ways_to_cut(sizes: Sizes, shape: TileShape, target: Cpu) -> list[Blocks]:
-    """The `sizes` have a row for each tile."""
+    """The `sizes` have a batch for each group, and a row for each tile."""
     tallest = min(max(_LARGEST_INPUTS * target.l2_bytes // _bytes_of_each_tile(sizes), shape.rows), MOST_TILES)
     heights = {even_block(sizes.rows, most) for most in range(shape.rows, tallest + 1, shape.rows)}
     panels = range(1, blocks_in(sizes.columns, shape.columns) + 1)
@@ -103,26 +103,29 @@ def _images(x: Lazy, windows: Sequence[Window]) -> Index:
     return x.shape[0] * product(w.outputs for w in windows[:-2])
 
 
-def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], blocks: Blocks) -> Lazy:
-    """`[batch, in, *space]` with `[out, in, *taps]`, as `[batch, out, *outputs]`."""
+def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], groups: Index, blocks: Blocks) -> Lazy:
+    """`[batch, in, *space]` with `[out, in / groups, *taps]`, as `[batch, out, *outputs]`."""
     lowering, (outs, ins, *taps), count = current(), weight.shape, len(windows)
-    patches = windows_of(with_halo(x, windows), windows).permute([0, *range(2, 2 + 2 * count), 1])
+    patches, group = windows_of(with_halo(x, windows), windows), Axis("group", groups)
+    patches = patches.reshape((x.shape[0], groups, ins, *patches.shape[2:])).permute(
+        [1, 0, *range(3, 3 + 2 * count), 2]
+    )
     place, runs = (_images(x, windows), *(w.outputs for w in windows[-2:])), product(taps[:-2])
     axes, tap_axes = axes_for((*place, outs), "o"), axes_for((runs, 3, 3, ins), "t")
-    patch = patches.reshape((*place, *extents(tap_axes)))[positions(axes[:3] + tap_axes)]
+    patch = patches.reshape((groups, *place, *extents(tap_axes)))[positions((group, *axes[:3], *tap_axes))]
     assert isinstance(patch, Load)
 
-    panels = _panels(weight, blocks.shape)
+    panels = _panels(weight, groups, blocks.shape)
     result, sums = lowering.allocate(extents(axes), torch.float32), lowering.stand_in(torch.float32)
     store, dilation = Statement(result[positions(axes)], sums[0]), tuple(w.dilation for w in windows[-2:])
     magnitudes = _magnitudes(panels, runs, ins, blocks.shape.columns)
-    lowering.add(GuardedWinograd((store,), sums, axes, tap_axes, patch, panels, magnitudes, dilation, *blocks))
+    lowering.add(GuardedWinograd((store,), sums, axes, group, tap_axes, patch, panels, magnitudes, dilation, *blocks))
     return channels_second(stored(result).reshape((x.shape[0], *(w.outputs for w in windows), outs)))
 
 
-def _panels(weight: Lazy, shape: TileShape) -> Buffer:
+def _panels(weight: Lazy, groups: Index, shape: TileShape) -> Buffer:
     outs, ins, *taps = weight.shape
-    right = weight.permute([*range(2, weight.ndim), 1, 0]).reshape((1, product(taps), ins, outs))
+    right = weight.reshape((groups, outs // groups, ins, product(taps))).permute([0, 3, 2, 1])
     batch, run, step, column = map(Axis, ("batch", "run", "step", "column"), right.shape)
     axes = ProductAxes(batch, Axis("row", 1), column, run, step)
     panels = packed(right[positions((batch, run, step, column))], axes, shape).buffer

@@ -59,9 +59,11 @@ def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], groups: Index) -
     is_reused = is_float and current().is_reused(weight.keep_unless_cheap().sample().leaves)
     if is_float and (size := winograd.tile_size(x, outs, windows, typical(groups), is_reused)):
         return channels_second(winograd.correlate(x, weight, windows, size))
-    if is_float and groups == 1 and (blocks := guarded_winograd.choose_blocks(x, weight, windows)):
-        return guarded_winograd.correlate(x, weight, windows, blocks)
-    if narrow_groups.is_narrow(weight, groups, windows[-1].outputs):
+    is_narrow = narrow_groups.is_narrow(weight, groups, windows[-1].outputs)
+    may_guard = is_float and (groups == 1 or not is_narrow)
+    if may_guard and (blocks := guarded_winograd.choose_blocks(x, weight, windows, groups)):
+        return guarded_winograd.correlate(x, weight, windows, groups, blocks)
+    if is_narrow:
         return narrow_groups.correlate(windows_of(with_halo(x, windows), windows), weight, groups)
     if groups == 1 and _has_few_outputs(weight, windows[-1]):
         return _tap_by_tap(x, weight, windows)

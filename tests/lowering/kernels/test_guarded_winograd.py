@@ -40,6 +40,14 @@ def test_any_shape_with_an_epilogue_and_gradients(dice, check_kernel):
     assert "guardedwinograd" in kinds(check_kernel(function, x, w, other, weight=1))
 
 
+@pytest.mark.parametrize(("groups", "ins", "outs"), [(3, 24, 24), (2, 5, 37)])
+def test_groups(groups, ins, outs, check_kernel):
+    x, w = torch.randn(2, groups * ins, 7, 10), torch.randn(groups * outs, ins, 3, 3)
+    forward, both = with_gradients([1, 1], [1, 1], [1, 1], False, groups)
+    program = check_kernel(both, x, w, torch.randn_like(forward(x, w)), weight=1)
+    assert kinds(program).count("guardedwinograd") == 2
+
+
 @pytest.mark.parametrize("dilation", [1, 3])
 def test_the_batch_and_the_image_are_run_time_sizes(dilation, compile_guarded):
     w = torch.randn(20, 12, 3, 3)

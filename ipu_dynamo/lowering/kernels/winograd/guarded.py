@@ -21,7 +21,17 @@ import torch
 
 from ipu_dynamo.codegen.loops.builder import Kernel, address_of
 from ipu_dynamo.codegen.loops.expressions import Buffer, Load, is_less
-from ipu_dynamo.codegen.loops.indices import Axis, Index, Shape, ceil_divide, extents, product, typical, unflatten
+from ipu_dynamo.codegen.loops.indices import (
+    Axis,
+    Index,
+    Shape,
+    ceil_divide,
+    extents,
+    product,
+    round_up,
+    typical,
+    unflatten,
+)
 from ipu_dynamo.codegen.loops.nodes import substitute
 from ipu_dynamo.codegen.target import Cpu
 from ipu_dynamo.lowering.counting import bytes_touched
@@ -36,10 +46,11 @@ _LIGHT_EPILOGUE = 12
 
 class GuardedWinograd(WithEpilogue):
     axes: tuple[Axis, ...]  # image, row, column, channel
-    taps: tuple[Axis, ...]  # those of any further dimensions, down, across, input channel
+    group: Axis
+    taps: tuple[Axis, ...]  # those of any further dimensions, down, across, input channel of the group
     patch: Load  # at all but the channel, and linear in the row, the column and their taps
-    panels: Buffer  # `[panel][*taps][column]`
-    magnitudes: Buffer  # `[panel][the taps together, the smallest][depth][column]`
+    panels: Buffer  # `[group][panel][*taps][column]`
+    magnitudes: Buffer  # `[group][panel][the taps together, the smallest][depth][column]`
     dilation: tuple[int, ...]
     shape: TileShape
     tile_block: int
@@ -52,6 +63,11 @@ class GuardedWinograd(WithEpilogue):
     @property
     def depth(self) -> int:
         return typical(self.taps[0].extent * self.taps[3].extent)
+
+    @property
+    def filters(self) -> int:
+        """Of each group."""
+        return typical(self.axes[3].extent // self.group.extent)
 
     @property
     def grid(self) -> Shape:
@@ -72,12 +88,13 @@ class GuardedWinograd(WithEpilogue):
         return bytes_touched(self, self.buffers())
 
     def emit(self, k: Kernel, tile: Index, target: Cpu) -> Index:
-        blocks = ceil_divide(product(self.grid), self.tile_block), ceil_divide(self.axes[3].extent, self.column_block)
-        tile_block, column_block = map(k.pinned, unflatten(tile, blocks))
-        block = _Block(k, self, tile_block * self.tile_block)
+        tile_blocks = ceil_divide(product(self.grid), self.tile_block)
+        blocks = tile_blocks, self.group.extent, ceil_divide(self.filters, self.column_block)
+        tile_block, group, column_block = map(k.pinned, unflatten(tile, blocks))
+        block = _Block(k, self, tile_block * self.tile_block, group)
         first, width = column_block * self.column_block, self.shape.columns
         block.transform_inputs()
-        with k.loop(ceil_divide(k.block_length(first, self.column_block, self.axes[3].extent), width)) as position:
+        with k.loop(ceil_divide(k.block_length(first, self.column_block, self.filters), width)) as position:
             panel = k.pinned(first // width + position)
             safe = block.sum_safe_tiles(panel)
             with k.when(is_less(safe, block.count)):
@@ -95,8 +112,8 @@ def tiles_along(outputs: Index, dilation: int) -> Index:
 class _Block:
     """Some tiles, whose transformed inputs serve one panel of filters after another."""
 
-    def __init__(self, k: Kernel, work: GuardedWinograd, first: Index) -> None:
-        self.k, self.work, self.first, self.shape = k, work, first, work.shape
+    def __init__(self, k: Kernel, work: GuardedWinograd, first: Index, group: Index) -> None:
+        self.k, self.work, self.first, self.group, self.shape = k, work, first, group, work.shape
         most, width, self.lanes = work.tile_block, work.shape.columns, work.shape.lanes
         self.count = k.block_length(first, most, product(work.grid))
         self.row_stride = work.depth + 16 * (work.depth % 256 == 0)
@@ -105,7 +122,8 @@ class _Block:
         self.corners = [k.scratch(most, torch.int64) for _ in work.grid]  # each tile's image, row and column
 
     def _patch(self, place: Sequence[Index], taps: Sequence[Index] = (0, 0, 0, 0)) -> Load:
-        return substitute(self.work.patch, dict(zip((*self.work.axes[:3], *self.work.taps), (*place, *taps))))
+        work = self.work
+        return substitute(work.patch, dict(zip((*work.axes[:3], work.group, *work.taps), (*place, self.group, *taps))))
 
     def _corner(self, row: Index) -> list[Index]:
         """The image, row and column of the first output for a row of the results."""
@@ -144,7 +162,8 @@ class _Block:
 
     def _panel(self, whole: Buffer, panel: Index, rows: int) -> Buffer:
         """It has this many `rows` for each step of the depth."""
-        return self.k.pointer(address_of(whole, panel * rows * self.work.depth * self.shape.columns), whole.dtype)
+        columns = self.group * round_up(self.work.filters, self.shape.columns) + panel * self.shape.columns
+        return self.k.pointer(address_of(whole, columns * rows * self.work.depth), whole.dtype)
 
     def sum_safe_tiles(self, panel: Index) -> Index:
         work, inputs = self.work, self.inputs
@@ -175,8 +194,9 @@ class _Block:
         with k.loop(self.count) as row:
             corner = self._corner(row)
             with k.loops([1 + second for second in self._seconds(corner)]) as (i, j):
-                for count in k.blocks(panel, width, work.axes[3].extent):
+                for count in k.blocks(panel, width, work.filters):
                     for column, _ in k.vector_loop(count, together):
-                        at = dict(zip(work.axes, (*self._output_place(corner, i, j), panel * width + column)))
+                        channel = self.group * work.filters + panel * width + column
+                        at = dict(zip(work.axes, (*self._output_place(corner, i, j), channel)))
                         total = self.results[(row * OUTPUTS + 2 * i + j) * width + column]
                         run_statements(k, work.statements, at, {work.sums: total})
