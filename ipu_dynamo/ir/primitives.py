@@ -14,6 +14,7 @@ _library.define("replica_index(Tensor like) -> Tensor")
 _library.define("all_reduce(Tensor x, str reduction, int[] members, int group_size) -> Tensor")
 _library.define("all_gather(Tensor x, int[] members, int group_size) -> Tensor")
 _library.define("seeded_uniform(Tensor seed, SymInt[] shape) -> Tensor")
+_library.define("sum_ranges(Tensor terms, Tensor starts, Tensor stops) -> Tensor")
 _DROPOUT = "Tensor? mask, Tensor seed, float dropout, bool is_causal, float? scale"
 _ATTENDED = "Tensor query, Tensor key, Tensor value"
 _library.define(f"attention_with_dropout({_ATTENDED}, {_DROPOUT}) -> (Tensor, Tensor)")
@@ -103,3 +104,9 @@ def _ctc_shapes(log_probs: Tensor, targets: Tensor, *_: Any) -> tuple[Tensor, Te
 def _ctc_gradient_shape(start: Tensor, *_: Any) -> Tensor:
     """The result is `start` plus the gradient."""
     return start.new_empty(start.shape)
+
+
+@torch.library.register_fake(ops.sum_ranges.default)
+def _range_sums_shape(terms: Tensor, starts: Tensor, stops: Tensor) -> Tensor:
+    """A row for each range of a matrix's rows. Its width must be known."""
+    return terms.new_empty(starts.shape[0], terms.shape[1])

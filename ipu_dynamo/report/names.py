@@ -25,6 +25,7 @@ _KINDS = {
     "depthfirst": "depthwise convolution and GEMMs",
     "attentiongradient": "attention",
     "fourier": "FFT",
+    "rangesums": "embedding bags",
     "ordered": "scatter",
     "routing": "scatter",
     "iteration": "iterative loop",

@@ -37,6 +37,21 @@ def test_bad_bags_raise_and_the_next_call_works():
     torch.testing.assert_close(bags(indices, table, offsets), F.embedding_bag(indices, table, offsets))
 
 
+@pytest.mark.parametrize(("mode", "width", "padding"), [("sum", 1, None), ("mean", 70, 3), ("mean", 133, None)])
+def test_bags_of_any_length(mode, width, padding):
+    def bags(indices, table, offsets):
+        return F.embedding_bag(indices, table, offsets, mode=mode, padding_idx=padding)
+
+    table, indices = torch.randn(9, width, requires_grad=True), torch.randint(9, (100,))
+    ours = torch.compile(bags, backend="ipu")
+    for offsets in torch.tensor([0, 0, 1, 60, 60, 97, 100]), torch.tensor([0, 5, 9]):
+        results = [function(indices, table, offsets) for function in (ours, bags)]
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(result.square().sum(), table) for result in results))
+    with pytest.raises(DeviceError, match="must rise"):
+        ours(indices, table, torch.tensor([0, 9, 5]))
+
+
 def test_identity_matrices_with_more_rows_than_a_byte_counts():
     assert_matches_eager(lambda x: (torch.eye(256) + x, torch.eye(3, 70_000, dtype=torch.bool)), torch.ones(()))
 

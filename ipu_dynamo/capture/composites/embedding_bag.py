@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ipu_dynamo.capture.composites.table import composite
+from ipu_dynamo.ir.primitives import ops
 
 aten = torch.ops.aten
 
@@ -28,14 +29,21 @@ def embedding_bag(
     if count == 0 or indices.shape[0] == 0:
         zeros = indices.new_zeros(count, width)
         return zeros.to(table.dtype), torch.zeros_like(indices), indices.new_zeros(count), zeros
-    is_valid = (offsets[0] == 0) & (offsets[-1] <= indices.shape[0])
-    aten._assert_async.msg(is_valid, "The offsets of an embedding bag must start at 0, and stay within its indices.")
+    starts, stops = (
+        offsets[:count].long(),
+        torch.cat([offsets[1:count].long(), indices.new_full((1,), indices.shape[0])]),
+    )
+    is_valid = (offsets[0] == 0) & (offsets[-1] <= indices.shape[0]) & (starts <= stops).all()
+    aten._assert_async.msg(is_valid, "The offsets of an embedding bag must rise from 0, and stay within its indices.")
     bags = torch.searchsorted(offsets[1:count], torch.arange(indices.shape[0]), right=True)
     live, rows = (indices != padding)[:, None], _widened(table.index_select(0, indices))
-    sizes, zeros = indices.new_zeros(count).index_add(0, bags, live[:, 0].long()), rows.new_zeros(count, width)
+    sizes = stops - starts if padding < 0 else ops.sum_ranges(live.long(), starts, stops)[:, 0]
+    zeros = rows.new_zeros(count, width)
     if mode != _MAX:
         terms = rows if weights is None else rows * weights[:, None]
-        sums = zeros.index_add(0, bags, terms if padding < 0 else torch.where(live, terms, 0))
+        terms = terms if padding < 0 else torch.where(live, terms, 0)
+        is_fixed = isinstance(width, int) and width > 0
+        sums = ops.sum_ranges(terms, starts, stops) if is_fixed else zeros.index_add(0, bags, terms)
         return (
             (sums if mode == _SUM else sums / sizes.clamp(min=1)[:, None]).to(table.dtype),
             bags,

@@ -259,6 +259,11 @@ def _index_add(out: Tensor, table: Tensor, dim: int, index: Tensor, source: Tens
     return [_lookup(table, source, index.numel(), adds=True)]
 
 
+@_rule("sum_ranges")
+def _sum_ranges(out: Tensor, terms: Tensor, *_: Any) -> list[Work]:
+    return _reduce(out, terms)
+
+
 @_rule("index_copy")
 def _index_copy(out: Tensor, table: Tensor, dim: int, index: Tensor, source: Tensor, *_: Any) -> list[Work]:
     return [_lookup(table, source, index.numel())]

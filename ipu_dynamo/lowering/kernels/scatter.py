@@ -36,6 +36,7 @@ from ipu_dynamo.codegen.loops.indices import (
 )
 from ipu_dynamo.codegen.loops.nodes import leaves_of, of_type, substitute
 from ipu_dynamo.codegen.target import Cpu
+from ipu_dynamo.lowering.kernels.lookups import prefetch_rows
 from ipu_dynamo.lowering.kernels.routing import Routes
 from ipu_dynamo.lowering.kernels.sharing import divides_well
 from ipu_dynamo.lowering.kernels.statements import check_ahead
@@ -153,6 +154,9 @@ class Scatter(Ordered):
 
         with updates as point:
             row = at | dict(zip(self.serial, point))
+            if self.routes is None:
+                first = row | {along: columns[0] - lane(widths[0])}
+                prefetch_rows(k, (self.target, *self.value.loads), first, self.serial[-1], along, sum(widths))
             start = k.size(value_of(substitute(self.target.index, row | {along: 0})))
             with k.when(held.ne(value_of(start))):
                 put_back()

@@ -19,9 +19,11 @@ from ipu_dynamo.codegen.loops.expressions import (
     value_of,
     where,
 )
-from ipu_dynamo.codegen.loops.indices import Index, Shape, axes_for, positions, product, terms_of, typical
+from ipu_dynamo.codegen.loops.indices import Axis, Index, Shape, axes_for, positions, product, terms_of, typical
 from ipu_dynamo.errors import DeviceIndexError
+from ipu_dynamo.ir.primitives import ops
 from ipu_dynamo.lowering.kernels import domains
+from ipu_dynamo.lowering.kernels.range_sums import RangeSums
 from ipu_dynamo.lowering.kernels.routing import Routes, Routing, route_shapes
 from ipu_dynamo.lowering.kernels.scatter import Scatter
 from ipu_dynamo.lowering.products.quantised_tables import offer_packed_rows
@@ -263,3 +265,14 @@ def embedding_backward(
     ones = full(picked.shape, 1, torch.int64)
     counts = scattered(full((rows, 1), 0, torch.int64), ones, lambda index: (index_of(picked[index], rows), 0), "add")
     return sums / counts.map(lambda count: maximum(count, 1))
+
+
+@lowers(ops.sum_ranges)
+def sum_ranges(terms: Lazy, starts: Lazy, stops: Lazy) -> Lazy:
+    (rows, width), (count,) = terms.shape, starts.shape
+    require_shape(stops, starts.shape)
+    axes = Axis("range", count), Axis("row", rows), Axis("column", width)
+    (number, row, column), sums = positions(axes), current().allocate((count, width), terms.dtype)
+    ends = starts[[number]].to(torch.int64), stops[[number]].to(torch.int64)
+    current().add(RangeSums(*axes, ends, terms[row, column], sums[number, column]))
+    return stored(sums)
