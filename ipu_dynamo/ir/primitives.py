@@ -10,6 +10,7 @@ __all__ = ["all_gather", "all_reduce", "check", "opaque", "replica_index", "seed
 
 _library = torch.library.Library("ipu_dynamo", "FRAGMENT")
 _library.define("opaque(Tensor x) -> Tensor")
+_library.define("row_major(Tensor x) -> Tensor")  # stored so, where `contiguous` leaves the choice to the compiler
 _library.define("replica_index(Tensor like) -> Tensor")
 _library.define("all_reduce(Tensor x, str reduction, int[] members, int group_size) -> Tensor")
 _library.define("all_gather(Tensor x, int[] members, int group_size) -> Tensor")
@@ -64,6 +65,7 @@ def check(condition: Tensor, message: str) -> None:
 
 _ON_ONE_REPLICA = {
     "opaque": lambda x: x.clone(),
+    "row_major": lambda x: x.clone(memory_format=torch.contiguous_format),
     "replica_index": lambda like: like.new_zeros((), dtype=torch.int64),
     "all_reduce": lambda x, reduction, members, group_size: x.clone(),
     "all_gather": lambda x, members, group_size: x.expand(group_size, *x.shape).clone(),

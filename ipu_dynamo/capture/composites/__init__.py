@@ -7,6 +7,7 @@ from ipu_dynamo.capture.composites import (  # noqa: F401
     grid_sampling,
     indexing,
     lists,
+    margins,
     normalization,
     quantised,
     random,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ipu_dynamo.capture.composites.table import composite
+from ipu_dynamo.ir.primitives import ops
 from ipu_dynamo.torch_internals import all_decompositions
 
 aten = torch.ops.aten
@@ -40,16 +41,21 @@ def distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
 
 
 def _distance_gradients(gradient: Tensor, differences: Tensor, p: float, norms: Tensor) -> Tensor:
-    """The gradient with respect to `differences`, given that of `norms`, their `p`-norms over the last dimension."""
+    """The gradient with respect to `differences`, given that of `norms`, their `p`-norms over the last dimension.
+
+    The differences come first in each formula, so that loops follow their order in memory.
+    """
     gradient, norms, signs, sizes = gradient[..., None], norms[..., None], differences.sign(), differences.abs()
     if p == 0:
         return torch.zeros_like(differences)
     if p == 1:
-        return gradient * signs
+        return signs * gradient
     if p == torch.inf:
-        return gradient * signs * (sizes == norms)
-    slopes = differences / norms if p == 2 else signs * (sizes / norms) ** (p - 1)
-    return torch.where((norms == 0) | (sizes == 0), 0, gradient * slopes)
+        return signs * gradient * (sizes == norms)
+    if p == 2:
+        return differences * torch.where(norms == 0, 0, gradient / norms)
+    slopes = signs * (sizes / norms) ** (p - 1)
+    return torch.where((sizes == 0) | (norms == 0), 0, slopes * gradient)
 
 
 @composite(aten._cdist_backward.default)
@@ -59,9 +65,16 @@ def distances_backward(gradient: Tensor, a: Tensor, b: Tensor, p: float, norms: 
 
 @composite(aten._pdist_backward.default)
 def pair_distances_backward(gradient: Tensor, x: Tensor, p: float, norms: Tensor) -> Tensor:
-    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1).unbind()
-    shares = _distance_gradients(gradient, x[first] - x[second], p, norms)
-    return torch.zeros_like(x).index_put([first], shares, accumulate=True).index_put([second], -shares, accumulate=True)
+    """Each row gathers from all its pairs, which is quicker than to scatter each pair to its two rows."""
+    count = x.shape[0]
+    if count < 2:
+        return torch.zeros_like(x)
+    rows, others = torch.arange(count)[:, None], torch.arange(count - 1)
+    others = others + (others >= rows)
+    first, second = torch.minimum(rows, others), torch.maximum(rows, others)
+    pairs = ((2 * count - 3 - first) * first >> 1) + second - 1
+    gradient, norms = (ops.row_major(each[pairs]) for each in (gradient, norms))
+    return _distance_gradients(gradient, x[:, None] - x[ops.row_major(others)], p, norms).sum(1)
 
 
 @composite(aten._pdist_forward.default)

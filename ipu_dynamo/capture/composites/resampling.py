@@ -1,7 +1,7 @@
 """Reading a tensor at other places than its own grid."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -49,6 +49,48 @@ _TRIANGLE = _Filter(1, lambda d: 1 - d)
 _CUBIC = _Filter(2, lambda d: torch.where(d < 1, (1.5 * d - 2.5) * d * d + 1, (((d - 5) * d + 8) * d - 4) * -0.5))
 
 
+class _Pass(NamedTuple):
+    """The resizing of one dimension. The filter widens as the image shrinks."""
+
+    kind: _Filter
+    dim: int
+    old: int
+    new: int
+    step: float  # between outputs, among the old elements
+    dtype: torch.dtype
+
+    @property
+    def reach(self) -> float:
+        return max(self.step, 1.0) * self.kind.radius
+
+    def _centres(self, outputs: Tensor) -> Tensor:
+        return (outputs.to(self.dtype) + 0.5) * self.step
+
+    def _weigh(self, places: Tensor, outputs: Tensor) -> Tensor:
+        distances = ((places - self._centres(outputs) + 0.5) / max(self.step, 1.0)).abs()
+        is_tap = (distances < self.kind.radius) & (places < self.old) & (outputs < self.new)
+        return torch.where(is_tap, self.kind.weigh(distances), 0)
+
+    def _unscaled(self) -> tuple[Tensor, Tensor]:
+        outputs = torch.arange(self.new)[:, None]
+        first = (self._centres(outputs) - self.reach + 0.5).long().clamp(min=0)
+        places = first + torch.arange(2 * math.ceil(self.reach) + 1)
+        return places, self._weigh(places, outputs)
+
+    def taps(self) -> tuple[Tensor, Tensor]:
+        """The `[new, taps]` places and weights."""
+        places, weights = self._unscaled()
+        return places.clamp(max=self.old - 1), weights / weights.sum(1, keepdim=True)
+
+    def transposed_taps(self) -> tuple[Tensor, Tensor]:
+        """The `[old, taps]` outputs that read each old element, and its weight in them."""
+        places, outputs = torch.arange(self.old)[:, None], torch.arange(self.new).expand(self.old, -1)
+        if self.step and (count := math.ceil(2 * self.reach / self.step) + 2) < self.new:
+            outputs = ((places.double() + 0.5 - self.reach) / self.step - 0.5).long().clamp(min=0) + torch.arange(count)
+        weights, outputs = self._weigh(places, outputs), outputs.clamp(max=self.new - 1)
+        return outputs, weights / self._unscaled()[1].sum(1)[outputs]
+
+
 def _passes(
     kind: _Filter,
     before: Sequence[int],
@@ -56,19 +98,26 @@ def _passes(
     align_corners: bool,
     scales: Sequence[float | None],
     dtype: torch.dtype,
-) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each resized dimension, with its `[outputs, taps]` places and weights. The filter widens as the image shrinks."""
-    for dim, old, new, scale in reversed(list(zip((2, 3), before, after, (*scales, None, None)))):
-        if old == new:
-            continue
+) -> Iterator[_Pass]:
+    for dim, old, new, scale in zip((2, 3), before, after, (*scales, None, None)):
         step = 1 / scale if scale else old / new
         if align_corners:
             step = (old - 1) / (new - 1) if new > 1 else 0.0
-        reach, centres = max(step, 1.0) * kind.radius, (torch.arange(new, dtype=dtype)[:, None] + 0.5) * step
-        places = (centres - reach + 0.5).long().clamp(min=0) + torch.arange(2 * math.ceil(reach) + 1)
-        distances = ((places - centres + 0.5) / max(step, 1.0)).abs()
-        weights = torch.where((distances < kind.radius) & (places < old), kind.weigh(distances), 0)
-        yield dim, places.clamp(max=old - 1), weights / weights.sum(1, keepdim=True)
+        if old != new:
+            yield _Pass(kind, dim, old, new, step, torch.promote_types(dtype, torch.float32))
+
+
+def _mixed(x: Tensor, tables: Mapping[int, tuple[Tensor, Tensor]]) -> Tensor:
+    """Weighted sums along each dimension that has places and weights."""
+    result = x.to(torch.promote_types(x.dtype, torch.float32))
+    # Rows are mixed by whole vectors and columns lane by lane, so the columns go when there are fewer rows.
+    for dim in sorted(tables, reverse=2 in tables and len(tables[2][0]) > x.shape[2]):
+        places, weights = tables[dim]
+        places, weights = ops.opaque(places.T.flatten().int()), ops.opaque(weights.T.flatten()).view(-1, len(places))
+        taps = ops.opaque(result).index_select(dim, places).unflatten(dim, weights.shape)
+        weights = weights[..., None] if dim == 2 else weights
+        result = torch.where(weights != 0, taps * weights, 0).sum(dim)
+    return _stored_like(x, result)
 
 
 def _are_fixed(*extents: int) -> bool:
@@ -86,15 +135,8 @@ def antialiased_resize(
 ) -> Tensor:
     if not x.is_floating_point() or not _are_fixed(*size, *x.shape[2:]):
         return NotImplemented
-    result = x.to(torch.promote_types(x.dtype, torch.float32))
-    passes = list(_passes(kind, x.shape[2:], size, align_corners, scales, result.dtype))
-    # Rows are mixed by whole vectors and columns lane by lane, so the columns go when there are fewer rows.
-    for dim, places, weights in passes[::-1] if size[0] < x.shape[2] else passes:
-        places, weights = ops.opaque(places.T.flatten().int()), ops.opaque(weights.T.flatten()).view(-1, size[dim - 2])
-        taps = ops.opaque(result).index_select(dim, places).unflatten(dim, weights.shape)
-        weights = weights[..., None] if dim == 2 else weights
-        result = torch.where(weights != 0, taps * weights, 0).sum(dim)
-    return _stored_like(x, result)
+    passes = _passes(kind, x.shape[2:], size, align_corners, scales, x.dtype)
+    return _mixed(x, {each.dim: each.taps() for each in passes})
 
 
 def antialiased_resize_backward(
@@ -107,12 +149,8 @@ def antialiased_resize_backward(
 ) -> Tensor:
     if not _are_fixed(*size, *shape[2:]):
         return NotImplemented
-    result = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-    for dim, places, weights in _passes(kind, shape[2:], size, align_corners, scales, result.dtype):
-        shares = torch.where(weights != 0, result.movedim(dim, -1)[..., None] * weights, 0)
-        zeros = shares.new_zeros(*shares.shape[:3], shape[dim])
-        result = aten.index_put(zeros, [None, None, None, places], shares, True).movedim(-1, dim)
-    return _stored_like(gradient, result)
+    passes = _passes(kind, shape[2:], size, align_corners, scales, gradient.dtype)
+    return _mixed(gradient, {each.dim: each.transposed_taps() for each in passes})
 
 
 composite(aten._upsample_bilinear2d_aa.default)(partial(antialiased_resize, _TRIANGLE))

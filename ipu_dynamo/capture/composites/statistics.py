@@ -43,6 +43,12 @@ _REDUCTIONS = {
 }
 
 
+def _segments(x: Tensor, offsets: Tensor) -> Tensor:
+    """The segment of each element, counting from 1. Those before the first or after the last have a spare one."""
+    places = torch.arange(x.shape[offsets.dim() - 1]).expand(x.shape[: offsets.dim()])
+    return torch.searchsorted(offsets, places, right=True)[(..., *[None] * (x.dim() - offsets.dim()))].expand(x.shape)
+
+
 @composite(aten.segment_reduce.default)
 def segment_reduce(
     x: Tensor,
@@ -60,10 +66,39 @@ def segment_reduce(
         offsets = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0))
     if offsets is None or indices is not None or offsets.dim() != axis + 1:
         return NotImplemented
-    # Elements before the first segment or after the last go to a spare one at each end.
     count, trailing = offsets.shape[-1] - 1, (..., *[None] * (x.dim() - offsets.dim()))
-    segments = torch.searchsorted(offsets, torch.arange(x.shape[axis]).expand(x.shape[: axis + 1]), right=True)
     reduction, identity = _REDUCTIONS[reduce]
     start = x.new_full((*x.shape[:axis], count + 2, *x.shape[axis + 1 :]), identity if initial is None else initial)
-    result = start.scatter_reduce(axis, segments[trailing].expand(x.shape), x, reduction).narrow(axis, 1, count)
+    result = start.scatter_reduce(axis, _segments(x, offsets), x, reduction).narrow(axis, 1, count)
     return result / offsets.diff()[trailing].clamp(min=int(initial is not None)) if reduce == "mean" else result
+
+
+@composite(aten._segment_reduce_backward.default)
+def segment_reduce_backward(
+    gradient: Tensor,
+    result: Tensor,
+    x: Tensor,
+    reduce: str,
+    lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    initial: float | None = None,
+) -> Tensor:
+    if offsets is None and lengths is not None:
+        offsets = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0))
+    if offsets is None or offsets.dim() != axis + 1 or reduce == "prod":
+        return NotImplemented
+    segments, trailing = _segments(x, offsets), x.dim() - offsets.dim()
+
+    def with_spares(each: Tensor) -> Tensor:
+        return torch.nn.functional.pad(each, (*[0, 0] * trailing, 1, 1))
+
+    if reduce == "mean":
+        gradient = gradient / offsets.diff()[(..., *[None] * trailing)]
+    shares = with_spares(gradient).gather(axis, segments)
+    if reduce in ("sum", "mean"):
+        return shares
+    is_extreme = (x == with_spares(result).gather(axis, segments)) | x.isnan()
+    ties = torch.zeros_like(with_spares(result), dtype=torch.int32).scatter_add(axis, segments, is_extreme.int())
+    # Eager divides a gradient among equal extremes only if it is positive.
+    return torch.where(is_extreme, torch.where(shares > 0, shares / ties.gather(axis, segments), shares), 0)

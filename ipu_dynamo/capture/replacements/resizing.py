@@ -37,14 +37,12 @@ def settings_of(
         return None
     values = list(given) if isinstance(given, Sequence) else [given] * len(before)
     kinds = (int, torch.SymInt, float, torch.SymFloat) if size is None else (int, torch.SymInt)
-    if len(values) != len(before) or not all(isinstance(value, kinds) for value in values):
+    if len(values) != len(before) or not all(isinstance(v, kinds) and not isinstance(v, bool) for v in values):
         return None
     scales = [0.0] * len(before)
     if size is None:
         scales = scales if recompute_scale_factor else [float(factor) for factor in values]
         values = list(map(_scaled, before, values if recompute_scale_factor else scales))
-    if any(isinstance(extent, int) and extent <= 0 for extent in (*input.shape[1:], *values)):
-        return None
     return values, mode, bool(align_corners), scales
 
 
@@ -58,8 +56,8 @@ def interpolate(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     settings = settings_of(input, *args, **kwargs)
     if settings is None:
         return _ORIGINAL(input, *args, **kwargs)
-    for extent in (*input.shape[2:], *settings[0]):
-        require(extent > 0, lambda: "The sizes before and after `interpolate` must be greater than 0.")
+    for extent in (*input.shape[1:], *settings[0]):
+        require(extent > 0, lambda: "The channels, and the sizes before and after `interpolate`, must be over 0.")
     return ops.interpolate.default(input, *settings)
 
 

@@ -14,6 +14,7 @@ def names(text: str) -> frozenset[str]:
 
 # Poplar's tensors are lists of regions, so being contiguous means nothing and a clone needs no copy.
 _VIEWS = names("getitem copy_ _unsafe_view clone opaque lift_fresh_copy unsafe_split unsafe_split_with_sizes flip")
+_VIEWS |= names("row_major")
 # These use only their operand's shape, and never read its data.
 FILLS = names(
     """full full_like zeros zeros_like ones ones_like empty empty_like empty_strided empty_permuted new_zeros new_ones

@@ -23,10 +23,11 @@ from ipu_dynamo.codegen.loops.expressions import (
     value_of,
     where,
 )
-from ipu_dynamo.codegen.loops.indices import Index, Shape, ceil_divide, product
+from ipu_dynamo.codegen.loops.indices import Index, Shape, ceil_divide, product, typical
 from ipu_dynamo.lowering.registry import expected, lowers
 from ipu_dynamo.lowering.rules.indexing import checked
 from ipu_dynamo.lowering.rules.pooling import UNROLLED_TAPS, peaks_and_positions, sent_back
+from ipu_dynamo.lowering.tensors.bands import banded_sum
 from ipu_dynamo.lowering.tensors.context import Unsupported
 from ipu_dynamo.lowering.tensors.lazy import Lazy
 from ipu_dynamo.lowering.tensors.reduce import reduce
@@ -36,6 +37,15 @@ aten = torch.ops.aten
 
 def _bounds(position: Index, outputs: Index, inputs: Index) -> tuple[Index, Index]:
     return position * inputs // outputs, ceil_divide((position + 1) * inputs, outputs)
+
+
+def _windows_of_each(outputs: Index, inputs: Index) -> Lazy:
+    """The start and the stop of each output's window."""
+
+    def bound(index: Shape) -> Expr:
+        return where(is_less(index[0], 1), *map(value_of, _bounds(index[1], outputs, inputs)))
+
+    return Lazy((2, outputs), torch.int64, bound)
 
 
 def _longest(outputs: Index, inputs: Index) -> Index:
@@ -81,6 +91,10 @@ def _register(count: int, average: Any, average_backward: Any, largest: Any, lar
     @lowers(average_backward)
     def average_pool_backward(gradient: Lazy, x: Lazy) -> Lazy:
         shares = _per_area(gradient, x.shape, count).keep()
+        if shares.memory_order()[-1] == x.ndim - 1 and typical(shares.shape[-1]) > 1:  # vectors would be gathers
+            for dim in reversed(range(x.ndim - count, x.ndim)):
+                shares = banded_sum(shares, dim, _windows_of_each(x.shape[dim], shares.shape[dim]))
+            return shares
         return _over_windows(shares.shape, x.shape, count, shares.dtype, "add", lambda place, _: shares[place])
 
     @lowers(largest)

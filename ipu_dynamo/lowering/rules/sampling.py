@@ -20,7 +20,7 @@ aten = torch.ops.aten
 LINEAR, NEAREST, CUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
 
-_SHARPNESS = -0.75  # of the cubic, as in eager
+SHARPNESS = -0.75  # of the cubic, as in eager
 
 
 def is_sampled(x: Lazy | torch.Tensor, grid: Lazy | torch.Tensor, interpolation: int) -> bool:
@@ -58,7 +58,7 @@ def _neighbours(position: Expr, interpolation: int) -> Iterator[tuple[Expr, Expr
 def _cubic_neighbours(coordinate: Expr, extent: Expr, padding: int, align_corners: bool) -> Iterator[tuple[Expr, Expr]]:
     """Here it is each neighbour that is padded, and not the position."""
     position = _source_position(coordinate, extent, ZEROS, align_corners)
-    below, a = apply("floor", position), _SHARPNESS
+    below, a = apply("floor", position), SHARPNESS
     for step in (-1, 0, 1, 2):
         d = abs(position - below - step)
         weight = ((a + 2) * d - (a + 3)) * d * d + 1 if step in (0, 1) else ((a * d - 5 * a) * d + 8 * a) * d - 4 * a

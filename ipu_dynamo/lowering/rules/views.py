@@ -179,3 +179,8 @@ def as_strided(x: Lazy, shape: Shape, strides: Shape, *_: Any) -> Lazy:
         view = _laid_out_like(x, owner)
     offset = to_index(node.meta["val"].storage_offset() - owner.storage_offset())
     return stored(View(view.buffer, tuple(shape), tuple(strides), view.offset + offset))
+
+
+@lowers(ops.row_major.default)
+def row_major(x: Lazy) -> Lazy:
+    return stored(x.store_dense(range(x.ndim)))
