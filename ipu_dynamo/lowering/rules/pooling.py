@@ -139,7 +139,9 @@ def _least_marks(stage: Stage, values: Lazy, peaks: Lazy, marks: Lazy) -> Lazy:
 
 def _in_stages(x: Lazy, windows: Sequence[Window]) -> list[list[Window]]:
     """Large windows that overlap are taken one dimension at a time, from the last."""
-    if math.prod(w.taps for w in windows) <= UNROLLED_TAPS or all(w.stride >= w.taps for w in windows):
+    if math.prod(typical(w.taps) for w in windows) <= UNROLLED_TAPS or all(
+        w.stride >= typical(w.taps) for w in windows
+    ):
         return [list(windows)]
     before = x.shape[-len(windows) :]
     return [

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from ipu_dynamo.codegen.loops.expressions import Expr, as_expr, compute_type
+from ipu_dynamo.codegen.loops.expressions import Expr, Load, as_expr, compute_type
 from ipu_dynamo.codegen.loops.indices import Axis, Index, axes_for, positions, product, typical
 from ipu_dynamo.lowering.kernels.banded import BandedSum
 from ipu_dynamo.lowering.tensors.context import current
@@ -35,7 +35,9 @@ def banded_sum(x: Lazy, dim: int, ranges: Lazy, weight: Callable[[Index, Index],
     factor = as_expr(weight(index[place], term.index) if weight else 1, dtype)
     value = source[replaced(index, place, term.index)].to(dtype)
     terms = typical(x.shape[dim]) // max(typical(shape[dim]), 1) + 1
-    current().add(BandedSum(axes, term, start, stop, factor, value, target[index], terms))
+    sums = target[index]
+    assert isinstance(sums, Load)
+    current().add(BandedSum(axes, term, start, stop, factor, value, sums, terms))
     return stored(result)
 
 
