@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ipu_dynamo.codegen.loops.expressions import Buffer, Load
+from ipu_dynamo.codegen.loops.expressions import Buffer, Checked, Load
 from ipu_dynamo.codegen.loops.indices import (
     Axis,
     Index,
@@ -25,7 +25,7 @@ from ipu_dynamo.codegen.loops.indices import (
     stride_along,
     typical,
 )
-from ipu_dynamo.codegen.loops.nodes import leaves_of, of_type, substitute
+from ipu_dynamo.codegen.loops.nodes import descendants, leaves_of, of_type, substitute
 from ipu_dynamo.codegen.target import Cpu
 from ipu_dynamo.lowering.kernels import domains
 from ipu_dynamo.lowering.kernels.attention import Attention
@@ -54,7 +54,7 @@ def without_unread_rows(tasks: Sequence[Task], owned: set[Buffer], lowering: Low
         if target is not None and target.buffer in owned and lowering.level_of([target.buffer]) >= lowering.depth:
             reads = _sparse_reads(readers[target.buffer], target.buffer)
             for axis in axes if reads else ():
-                if (rows := _rows_read(target.index, axis, reads)) is not None:
+                if (rows := _rows_read(target.index, axis, reads)) is not None and not _checks_along(work, axis):
                     work = _narrowed(work, axis, rows, lowering.target)
         for buffer in work.buffers():
             readers[buffer].append(work)
@@ -71,6 +71,11 @@ def _rows_of(work: Work) -> tuple[Load | None, Sequence[Axis]]:
     if isinstance(work, Attention) and not (work.is_trained or work.problem.is_causal):
         return work.out, [work.problem.axes[2]]
     return None, ()
+
+
+def _checks_along(work: Work, axis: Axis) -> bool:
+    """A bad index must raise, as in eager, even in a row that nothing reads."""
+    return any(axis in check.leaves for check in of_type(Checked, descendants(work)))
 
 
 def _loads_of(work: Work, buffer: Buffer) -> list[Load] | None:
@@ -123,7 +128,8 @@ def _position(index: Index, stride: Index, axis: Axis) -> Index:
 
 
 def _evenly_spaced(position: Index, extent: Index) -> _Rows | None:
-    if not is_within(position, extent):
+    may_be_empty = not is_nonnegative(extent - 1)  # then a masked load reads a row that does not exist
+    if may_be_empty or not is_within(position, extent):
         return None
     match of_type(Axis, leaves_of(position)):
         case []:

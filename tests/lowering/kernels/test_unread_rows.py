@@ -67,6 +67,24 @@ def test_the_last_token_at_run_time_sizes(causal, compile_guarded):
         torch.testing.assert_close(compiled([x, *weights])[0], last(x, *weights), rtol=1e-4, atol=1e-4)
 
 
+def test_the_first_row_of_a_join_whose_first_part_may_be_empty():
+    def first(x, is_kept, w):
+        return torch.cat([x[is_kept] @ w, x @ w])[0] * 2
+
+    x, w = torch.randn(40, 16), torch.randn(16, 16)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(first, backend="ipu", fullgraph=True)
+        for is_kept in torch.arange(40) > 3, torch.zeros(40, dtype=torch.bool):
+            torch.testing.assert_close(compiled(x, is_kept, w), first(x, is_kept, w))
+
+
+def test_a_bad_index_in_an_unread_row_still_raises(compile_guarded):
+    ids, table, w = torch.tensor([1, 2, 10, 3, 4, 5]), torch.randn(10, 16), torch.randn(16, 16)
+    compiled = compile_guarded(lambda ids, table, w: (F.embedding(ids, table) @ w)[0] * 2, ids, table, w)
+    with pytest.raises(IndexError):
+        compiled([ids, table, w])
+
+
 @seeded(8)
 def test_any_slice_of_rows_that_were_joined_and_reshaped(dice, check_kernel):
     shape = dice.choice([(24,), (4, 6), (2, 3, 4)])
