@@ -57,9 +57,8 @@ from ipu_dynamo.torch_internals import (
     wrap_again,
 )
 
-Frozen = dict[
-    int, Bounds | None
-]  # the positions of weights among the inputs, with the range of those that are integers
+# The positions of weights among the inputs, with the range of those that are integers.
+Frozen = dict[int, Bounds | None]
 
 
 @dataclass

@@ -38,7 +38,9 @@ from ipu_dynamo.torch_internals.aot import (
     wrap_again,
 )
 from ipu_dynamo.torch_internals.autograd import (
+    VettedFunction,
     autograd_number,
+    backward_inputs,
     enters_forward_mode,
     hooks_of,
     intercept_backward,
@@ -158,6 +160,7 @@ __all__ = [
     "SizeGuards",
     "TorchDispatchMode",
     "TracedGradients",
+    "VettedFunction",
     "Wrapping",
     "add_subgraph",
     "all_decompositions",
@@ -166,6 +169,7 @@ __all__ = [
     "assert_size_stride",
     "assumptions_about",
     "autograd_number",
+    "backward_inputs",
     "backward_outside_autocast",
     "core_aten_decompositions",
     "data_dependent_sizes",

@@ -45,15 +45,21 @@ def keep_until_backward_ends(value: object) -> None:
 
 
 def may_ask_for_intermediates() -> bool:
-    """Whether the running backward pass may have `inputs` that are not leaves. Only its caller's frame tells."""
+    """Whether the running backward pass may have `inputs` that are not leaves."""
     if torch.autograd._is_checkpoint_valid():  # it has no `inputs`
         return False
+    inputs = backward_inputs()
+    return inputs is None or not all(torch.is_tensor(each) and each.is_leaf for each in inputs)
+
+
+def backward_inputs() -> tuple[Any, ...] | None:
+    """The tensors and edges that this thread's backward pass is asked for, if known. Only its caller's frame tells."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not torch.autograd.graph._engine_run_backward.__code__:
         frame = frame.f_back
     args: Any = () if frame is None else frame.f_locals.get("args", ())
     inputs = args[3] if len(args) > 3 else None
-    return not (isinstance(inputs, tuple) and all(torch.is_tensor(each) and each.is_leaf for each in inputs))
+    return inputs if isinstance(inputs, tuple) else None
 
 
 def is_users_backward(step: Any) -> bool:
@@ -68,6 +74,19 @@ def is_in_compiled_autograd() -> bool:
 
 def may_compile_autograd() -> bool:
     return torch._dynamo.config.compiled_autograd
+
+
+class VettedFunction(torch.autograd.Function):
+    """Compiled autograd calls `vet` in plain Python before each pass, whereas it only traces `backward`."""
+
+    @staticmethod
+    def vet(context: Any) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def _compiled_autograd_key(cls, context: Any) -> Any:
+        cls.vet(context)
+        return super()._compiled_autograd_key(context)
 
 
 def hooks_of(tensor: torch.Tensor, make_empty: Callable[[], dict]) -> dict:

@@ -168,6 +168,26 @@ def test_the_gradient_of_a_result_refuses_a_second_order():
             torch.autograd.grad(gradient.square().sum(), cause, retain_graph=True, allow_unused=True)
 
 
+def test_compiled_autograd_refuses_to_give_part_of_a_results_gradient():
+    def under_compiled_autograd(use):
+        def run(results, leaves):
+            with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+                return use(results, leaves)
+
+        return run
+
+    def of_the_argument(results, leaves):
+        return torch.autograd.grad(weighted(results[:3]), results[3])
+
+    compiled = torch.compile(classifier, backend="ipu")
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        for use in (unwatched, of_the_argument):
+            assert_same(observed(compiled, under_compiled_autograd(use)), observed(classifier, use))
+        for use in (retained, hooked, asked):
+            with pytest.raises(RuntimeError, match="without compiled autograd"):
+                observed(compiled, under_compiled_autograd(use))
+
+
 def test_a_call_is_freed_without_the_garbage_collector():
     compiled, weight = torch.compile(classifier, backend="ipu"), torch.randn(4, 4, requires_grad=True)
     observed(compiled, asked)

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
 from ipu_dynamo.capture.dynamo.gradient_forms import Boxed, with_plain_gradients
@@ -23,6 +24,8 @@ from ipu_dynamo.capture.dynamo.inner_results import Alias, Place, Tier
 from ipu_dynamo.capture.dynamo.second_order import refusing
 from ipu_dynamo.capture.dynamo.stages import Stage, cut_into_stages, handed_over
 from ipu_dynamo.torch_internals import (
+    VettedFunction,
+    backward_inputs,
     hidden_from_dynamo,
     hooks_of,
     is_in_compiled_autograd,
@@ -98,7 +101,7 @@ class LinkedCall:
             return None
         if running in self._staged:
             return self._staged[running]()
-        if not (may_ask_for_intermediates() or self._is_watched(step)):
+        if not (may_ask_for_intermediates() or self.is_watched(step)):
             self._whole.add(running)
             return None
         staged = _StagedPass(self.backward, saved_by(step.node))
@@ -106,7 +109,8 @@ class LinkedCall:
         keep_until_backward_ends(staged)
         return staged
 
-    def _is_watched(self, step: _Step) -> bool:
+    def is_watched(self, step: _Step) -> bool:
+        """Whether a result that this link leads to has a hook, or retains its gradient."""
         sources = step.all_sources()
         may_have_hooks = RemovableHandle.next_id != self._next_hook  # which spares most passes the search
         return any(source.retains_grad() or (may_have_hooks and source.has_hooks()) for source in sources)
@@ -154,7 +158,11 @@ class _Watch:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self._hooks, self._node = weakref.ref(tensor), hooks_of(tensor, _Hooks), tensor.grad_fn
-        self.shape, self.dtype = tensor.shape, tensor.dtype
+        self.shape, self.dtype, self._output_number = tensor.shape, tensor.dtype, tensor.output_nr
+
+    def is_named_by(self, asked: Tensor | GradientEdge) -> bool:
+        node = asked.grad_fn if isinstance(asked, Tensor) else asked.node
+        return node is self._node and asked.output_nr == self._output_number
 
     def retains_grad(self) -> bool:
         tensor = self.tensor()
@@ -192,7 +200,7 @@ class _Step:
         return found
 
 
-class _Link(torch.autograd.Function):
+class _Link(VettedFunction):
     @staticmethod
     def forward(context: Any, step: _Step, *tensors: Tensor) -> tuple[Tensor, ...]:
         context.set_materialize_grads(False)
@@ -203,6 +211,16 @@ class _Link(torch.autograd.Function):
             return tensors[:1]
         # Returned as they are, they would become views that may not be changed in place.
         return tuple([tensor.detach() for tensor in tensors[: len(members)]])
+
+    @staticmethod
+    def vet(context: Any) -> None:
+        step, inputs = context.step, backward_inputs() or ()
+        if step.call.is_watched(step) or any(source.is_named_by(each) for source in step.sources for each in inputs):
+            raise RuntimeError(
+                "A hook, retain_grad or autograd.grad is waiting for the gradient of a result of torch.compile that "
+                "other results may be computed from. Compiled autograd would leave those uses out of it.\n"
+                "Run this backward pass without compiled autograd."
+            )
 
     @staticmethod
     @hidden_from_dynamo
