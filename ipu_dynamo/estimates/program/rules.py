@@ -261,7 +261,7 @@ def _index_add(out: Tensor, table: Tensor, dim: int, index: Tensor, source: Tens
 
 @_rule("sum_ranges")
 def _sum_ranges(out: Tensor, terms: Tensor, *_: Any) -> list[Work]:
-    return _reduce(out, terms)
+    return list(_reduce(out, terms))
 
 
 @_rule("index_copy")
