@@ -64,7 +64,8 @@ class RunningSoftmax:
     def _take_at_the_old_peak(self, row: Index, query: Index, first_key: Index) -> Expr:
         """One pass where there would be two. It returns whether the scores were low enough for that."""
         head, k, lanes = self.head, self.k, self.head.lanes
-        bits = torch.int64 if head.dtype == torch.float64 else torch.int32  # which are compared by other units
+        # Positive floats are in the order of their bits, and comparing integers leaves the float units to the weights.
+        bits = torch.int64 if head.dtype == torch.float64 else torch.int32
         peak, sums = k.let(self.peaks[row]), k.variable(constant(0, head.dtype), lanes)
         highest = k.variable(constant(0, bits), lanes)
         for key, width in self._each_vector(self.slab):

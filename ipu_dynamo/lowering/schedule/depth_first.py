@@ -72,7 +72,7 @@ class _Block:
         self.tasks[members[-1]] = Task(joined, origin)
 
     def _can_run_last(self, joined: DepthFirst, members: Sequence[int]) -> bool:
-        """Whether all the members can run together where the last one stands."""
+        """Whether all the members can run together where the last one stands. A check is never put off."""
         waiting: set[Buffer] = set()  # what the members that have been put off read
         for number in filter(self.tasks.__contains__, range(members[0], members[-1])):
             work = self.tasks[number].work
@@ -166,6 +166,7 @@ def _as_producer(work: Product, inside: View, fill: Expr, depthwise: Depthwise) 
         or work.axes.column.extent != channels
     ):
         return None
+    # The convolution's address is whole lines, from its image, line and tap, and a rest that stays within one line.
     index, outer = depthwise.patch.loads[0].index, (*depthwise.axes[:2], depthwise.line_tap)
     first = typical(index) // line_size
     stride, dilation = (typical(stride_along(index, axis) or 0) // line_size for axis in outer[1:])

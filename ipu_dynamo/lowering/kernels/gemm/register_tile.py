@@ -231,10 +231,6 @@ class Tile:
         left = self.left
         self.k.assign(self.offset, (left.run_offsets[run] + step * left.step_stride) * left.buffer.dtype.itemsize)
 
-    def clear(self) -> None:
-        for total in (*self.sums.values(), *self._odd_sums.values()):
-            self.k.assign(total, 0)
-
     def advance(self, depth: Index, steps: int) -> None:
         k, dtype = self.k, self.left.buffer.dtype
         stride = self.left.step_stride * dtype.itemsize

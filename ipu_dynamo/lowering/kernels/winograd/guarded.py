@@ -130,7 +130,7 @@ class _Block:
         tile = self.k.size(self.order[row])
         return [self.k.size(table[tile]) for table in self.corners]
 
-    def _seconds(self, corner: Sequence[Index]) -> list[Index]:
+    def _has_second(self, corner: Sequence[Index]) -> list[Index]:
         """For down and across: 1 if the tile has a second output that way, and 0 where the result ends first."""
         edges = zip(corner[1:], extents(self.work.axes[1:3]), self.work.dilation)
         return [
@@ -151,7 +151,7 @@ class _Block:
             for table, position in zip(self.corners, corner):
                 k.store(table, tile, position)
             # Only the second output reads the fourth pixel. Without it, the first stands in, and sways no guard.
-            down, across = ((0, 1, 2, 3 * second) for second in self._seconds(corner))
+            down, across = ((0, 1, 2, 3 * second) for second in self._has_second(corner))
             with k.loop(runs) as run:
                 for channel, _ in k.vector_loop(channels, self.lanes):
                     pixels = [[self._patch(corner, (run, i, j, channel)) for j in across] for i in down]
@@ -178,7 +178,7 @@ class _Block:
         row_offsets, run_offsets = (k.scratch(size, torch.int64) for size in (work.tile_block * OUTPUTS, product(taps)))
         with k.loop(doubtful) as row:
             corner = self._corner(safe + row)
-            down, across = ((0, second) for second in self._seconds(corner))
+            down, across = ((0, second) for second in self._has_second(corner))
             for output, (i, j) in enumerate(itertools.product(down, across)):
                 k.store(row_offsets, row * OUTPUTS + output, self._patch(self._output_place(corner, i, j)).index)
         with k.loop(product(taps)) as run:
@@ -193,7 +193,7 @@ class _Block:
         together = width if work.statement_cost() <= _LIGHT_EPILOGUE else self.lanes
         with k.loop(self.count) as row:
             corner = self._corner(row)
-            with k.loops([1 + second for second in self._seconds(corner)]) as (i, j):
+            with k.loops([1 + second for second in self._has_second(corner)]) as (i, j):
                 for count in k.blocks(panel, width, work.filters):
                     for column, _ in k.vector_loop(count, together):
                         channel = self.group * work.filters + panel * width + column

@@ -112,7 +112,7 @@ class _Panel:
     def _sum(self, point: int, row: Index, column: Index) -> Expr:
         return self.sums.buffer[point * self.sums.stride + row * self.shape.columns + column]
 
-    def _sort(self, tile: Index, passes: Expr, table: Buffer, length: Local) -> None:
+    def _list_tile(self, tile: Index, passes: Expr, table: Buffer, length: Local) -> None:
         """Append a tile to `table` if all lanes pass, and else to the doubtful. Writing both needs no branch."""
         k = self.k
         step = k.let(fold_lanes("and", passes, self.shape.lanes).to(torch.int64))
@@ -132,7 +132,7 @@ class _Panel:
         count = k.variable(value_of(0))
         with k.loop(operands.tiles) as tile:
             bounds = ((self._sum(_ABOVE, tile, at), self._sum(_BELOW, tile, at)) for at in vectors_of(self.shape))
-            self._sort(tile, all_of(itertools.starmap(points.terms_are_safe, bounds)), self.hopeful, count)
+            self._list_tile(tile, all_of(itertools.starmap(points.terms_are_safe, bounds)), self.hopeful, count)
         return k.size(count)
 
     def multiply_points(self, rows: Index, slab: Index) -> None:
@@ -177,4 +177,4 @@ class _Panel:
                 k.assign(passes, passes & points.sums_are_safe(k, sums, outputs, self._sum(_BELOW, tile, column)))
                 for number, value in enumerate(outputs):
                     k.store(self.operands.results, start + number * width + column, value)
-            self._sort(tile, passes, self.operands.order, self.safe)
+            self._list_tile(tile, passes, self.operands.order, self.safe)
