@@ -6,6 +6,7 @@ import math
 
 from ipu_dynamo.codegen.loops.builder import Kernel
 from ipu_dynamo.codegen.loops.expressions import (
+    TRUE,
     Buffer,
     Expr,
     Load,
@@ -62,7 +63,7 @@ class Attention(KernelWork):
         slab = typical(round_up(_SLAB_KEYS, head.shape.columns))
         is_short = isinstance(head.keys, int) and head.keys <= 2 * slab
         slab = max(typical(head.keys), 1) if is_short else slab
-        softmax = RunningSoftmax(head, slab)
+        softmax = RunningSoftmax(head, slab, TRUE if is_short else head.are_ordinary(values))
 
         # Pieces take blocks in turn, which evens out a causal mask's triangle.
         with k.loop(k.pinned(ceil_divide(blocks - piece, pieces))) as turn:

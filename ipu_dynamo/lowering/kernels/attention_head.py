@@ -19,7 +19,7 @@ from ipu_dynamo.codegen.loops.expressions import (
     value_of,
     where,
 )
-from ipu_dynamo.codegen.loops.indices import Axis, Index, ceil_divide, extents, round_up, typical
+from ipu_dynamo.codegen.loops.indices import Axis, Index, ceil_divide, extents, lane, round_up, typical
 from ipu_dynamo.codegen.loops.nodes import Node, substitute
 from ipu_dynamo.lowering.counting import smaller
 from ipu_dynamo.lowering.kernels.gemm.packing import pack_panel
@@ -142,6 +142,13 @@ class Head:
                 Submatrix(panels, panel * width * self.keys, width),
             )
         return Submatrix(panels, 0, width)
+
+    def are_ordinary(self, values: Submatrix) -> Expr:
+        """Whether what `value_panels` gave is far from overflowing."""
+        k, size = self.k, self.k.variable(constant(0, self.dtype), self.shape.columns)
+        with k.loop(ceil_divide(self.features, self.shape.columns) * self.keys) as row:
+            k.assign(size, size + abs(values.buffer[row * self.shape.columns + lane(self.shape.columns)]))
+        return k.let(fold_lanes("add", size, self.shape.columns) < _HUGE)
 
     def mix(
         self, weights: Submatrix, values: Submatrix, out: Submatrix, rows: Index, keys: tuple[Index, Index]

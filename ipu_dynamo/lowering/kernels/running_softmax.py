@@ -39,8 +39,9 @@ def finite(peak: Expr) -> Expr:
 class RunningSoftmax:
     """For each query: a peak, which is near its greatest score so far, and the sum of the weights relative to it."""
 
-    def __init__(self, head: Head, slab: int) -> None:
-        self.head, self.k, self.slab = head, head.k, slab
+    def __init__(self, head: Head, slab: int, may_rise: Expr) -> None:
+        """`may_rise` says that weights above one would not make the values overflow."""
+        self.head, self.k, self.slab, self.may_rise = head, head.k, slab, may_rise
         # A row's weights replace the scores of the row before, so its own outlast a failed attempt.
         self.weights = head.matrix(head.block + 1, slab)
         self.scores = Submatrix(self.weights.buffer, self.weights.stride, self.weights.stride)
@@ -56,7 +57,10 @@ class RunningSoftmax:
             self._take_at_a_new_peak(row, query, first_key, count)
             return
         needs_a_peak = k.variable(TRUE)
-        with k.when(is_less(0, first_key) & value_of(count).eq(self.slab)), k.when(self.is_settled[row]):
+        with (
+            k.when(self.may_rise & is_less(0, first_key) & value_of(count).eq(self.slab)),
+            k.when(self.is_settled[row]),
+        ):
             k.assign(needs_a_peak, ~self._take_at_the_old_peak(row, query, first_key))
         with k.when(needs_a_peak):
             self._take_at_a_new_peak(row, query, first_key, count)

@@ -90,6 +90,14 @@ def test_later_keys_may_score_far_above_or_below_the_first(dtype, run_guarded):
     torch.testing.assert_close(ours, exact.to(dtype), rtol=0, atol=1000 * torch.finfo(dtype).eps, equal_nan=True)
 
 
+def test_huge_values_under_late_high_scores_do_not_overflow(run_guarded):
+    q, k, v = torch.zeros(1, 1, 8, 16), torch.zeros(1, 1, 1024, 16), torch.full((1, 1, 1024, 16), 1e34)
+    mask = torch.where(torch.arange(1024) < 300, 0.0, 7.0).expand(8, -1).contiguous()
+    attention = aten._scaled_dot_product_flash_attention_for_cpu
+    (ours,), _ = run_guarded(lambda q, k, v, mask: attention(q, k, v, attn_mask=mask)[0], q, k, v, mask)
+    torch.testing.assert_close(ours, v[:, :, :8], rtol=1e-5, atol=0)
+
+
 def test_a_nan_shows_through_a_mask_as_in_eager(run_guarded):
     def attend(q, k, v, mask):
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)[0]

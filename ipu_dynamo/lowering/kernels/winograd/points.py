@@ -12,7 +12,7 @@ from ipu_dynamo.codegen.loops.builder import Kernel
 from ipu_dynamo.codegen.loops.expressions import Expr, apply, fma
 
 POINTS, GUARDS, TAPS, OUTPUTS = 16, 2, 9, 4  # of a tile
-# These keep an output within about 64 epsilons of its own terms, which a long direct sum can lose too.
+# These keep an output within about 80 epsilons of its own terms, which a long direct sum can lose too.
 _MOST_TERMS = 80  # `above` over `below`. In trained networks it is mostly 20 to 60
 _MOST_SUM = 8  # the largest sum over `below` or, if that is more, over the smallest output
 _GROWTH = 4  # a transformed input is at most this many times the largest
