@@ -16,9 +16,9 @@ import poptorch
 class Functional(nn.Module):
     def __init__(self):
         super().__init__()
-        self.k = nn.Parameter(torch.randn(16, 8, 3, 3))
+        self.k = nn.Parameter(torch.randn(32, 8, 3, 3))
         self.act = nn.ReLU()
-        self.head = nn.Sequential(nn.Linear(16, 32))
+        self.head = nn.Sequential(nn.Linear(32, 32))
 
     def forward(self, x):
         x = self.act(F.conv2d(x, self.k))

@@ -47,7 +47,7 @@ class _Recursion(KernelWork):
         return frames * samples * self.alphas.shape[-1] * _OPERATIONS_PER_LABEL
 
 
-class Forward(_Recursion):
+class CtcLoss(_Recursion):
     """Writes `losses`, and as much of `alphas` as the lengths reach. Its frame 0 is the start, before any emission."""
 
     def outputs(self) -> set[Buffer]:
@@ -75,7 +75,7 @@ class Forward(_Recursion):
         return self.log_probs.shape[1]
 
 
-class Backward(_Recursion):
+class CtcGradient(_Recursion):
     """Adds the losses' gradient to `gradient`: for each class, minus the share of the paths that emit it there."""
 
     upstream: View

@@ -98,8 +98,9 @@ def has_narrow_gradient(weight_shape: Shape, groups: Index, dtype: torch.dtype) 
     (outs, ins, *taps), lanes = map(typical, weight_shape), current().target.lanes(dtype)
     if groups != 1 and lanes % ins == 0:
         return True
+    widest = lanes // 2 if current().target.has_matrix_unit and groups == 1 else lanes * _WIDEST_GRADIENT
     has_enough_sums = groups != 1 or math.prod(taps) > 2
-    return ins % lanes == 0 and outs // typical(groups) <= lanes * _WIDEST_GRADIENT and has_enough_sums
+    return ins % lanes == 0 and outs // typical(groups) <= widest and has_enough_sums
 
 
 def weight_gradient(patches: Lazy, upstream: Lazy, groups: Index) -> Lazy:

@@ -4,7 +4,7 @@ import torch
 
 from ipu_dynamo.errors import CompileError
 from ipu_dynamo.ir.primitives import ctc_alphas_shape, ops
-from ipu_dynamo.lowering.kernels.ctc import Backward, Forward
+from ipu_dynamo.lowering.kernels.ctc import CtcGradient, CtcLoss
 from ipu_dynamo.lowering.registry import READS_MEMORY, expected, lowers
 from ipu_dynamo.lowering.rules.joining import updatable
 from ipu_dynamo.lowering.tasks import View
@@ -29,7 +29,7 @@ def _operands(log_probs: Lazy, targets: Lazy, frames: Lazy, lengths: Lazy, blank
 def ctc(log_probs: Lazy, targets: Lazy, frames: Lazy, lengths: Lazy, blank: int) -> tuple[Lazy, Lazy]:
     operands = _operands(log_probs, targets, frames, lengths, blank)
     losses, alphas = (current().allocate(*expected(number)) for number in range(2))
-    current().add(Forward(*operands, blank, alphas, losses))
+    current().add(CtcLoss(*operands, blank, alphas, losses))
     return stored(losses), stored(alphas)
 
 
@@ -53,5 +53,5 @@ def ctc_backward(
     alphas, losses, upstream = (x.to(log_probs.dtype) for x in (alphas, losses, upstream))
     known = alphas.store(), losses.store(), upstream.store()
     gradient = updatable(start.to(log_probs.dtype))
-    current().add(Backward(*operands, blank, *known, gradient))
+    current().add(CtcGradient(*operands, blank, *known, gradient))
     return stored(gradient)
