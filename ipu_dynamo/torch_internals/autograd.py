@@ -84,6 +84,7 @@ class VettedFunction(torch.autograd.Function):
         raise NotImplementedError
 
     @classmethod
+    @hidden_from_dynamo
     def _compiled_autograd_key(cls, context: Any) -> Any:
         cls.vet(context)
         return super()._compiled_autograd_key(context)
