@@ -95,3 +95,16 @@ def test_any_slice_of_rows_that_were_joined_and_reshaped(dice, check_kernel):
         return (joined @ w.T).view(*shape, -1)[tuple(picks)] + 1
 
     check_kernel(function, torch.randn(6, 20), torch.randn(18, 20), torch.randn(20, 33))
+
+
+@seeded(6)
+def test_a_few_rows_of_quantised_products(dice, run_guarded):
+    bits, pick = dice.choice([4, 8]), dice.choice([0, -1, slice(1, None, 16), slice(20, 27)])
+    a, zero = torch.randint(256, (48, 64), dtype=torch.uint8), torch.randint(256, (48, 1), dtype=torch.uint8)
+    w = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (64, 40), dtype=torch.int8)
+
+    def function(a, zero, w):
+        return ((a.int() - zero.int()) @ w.int())[pick] * 2
+
+    (result,), _ = run_guarded(function, a, zero, w, frozen=dice.choice([(), (2,)]))
+    assert torch.equal(result, function(a, zero, w))
