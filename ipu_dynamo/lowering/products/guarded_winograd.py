@@ -59,7 +59,8 @@ def choose_blocks(x: Lazy, weight: Lazy, windows: Sequence[Window], groups: Inde
     if compute_type(x.dtype) != torch.float32 or not all(isinstance(extent, int) for extent in (*weight.shape, groups)):
         return None
     lowering, leaves, (outs, ins, *taps) = current(), weight.sample().leaves, map(typical, weight.shape)
-    target, images, outs = lowering.target, _images(x, windows), outs // typical(groups)
+    batch = x.shape[0] if isinstance(x.shape[0], int) else 1  # even the smallest call must fill the threads
+    target, images, outs = lowering.target, _images(batch, windows), outs // typical(groups)
     tiles = max(typical(images * product(tiles_along(w.outputs, w.dilation) for w in windows[-2:])), 1)
     sizes = Sizes(typical(groups), tiles, outs, math.prod(taps[:-2]), ins)
     if lowering.level_of(leaves) == FROZEN:
@@ -99,18 +100,17 @@ def _cost(sizes: Sizes, blocks: Blocks, target: Cpu) -> float:
     return turns * target.threads * (inputs + blocks.columns // shape.lanes * each_vector)
 
 
-def _images(x: Lazy, windows: Sequence[Window]) -> Index:
-    return x.shape[0] * product(w.outputs for w in windows[:-2])
+def _images(batch: Index, windows: Sequence[Window]) -> Index:
+    return batch * product(w.outputs for w in windows[:-2])
 
 
 def correlate(x: Lazy, weight: Lazy, windows: Sequence[Window], groups: Index, blocks: Blocks) -> Lazy:
     """`[batch, in, *space]` with `[out, in / groups, *taps]`, as `[batch, out, *outputs]`."""
     lowering, (outs, ins, *taps), count = current(), weight.shape, len(windows)
     patches, group = windows_of(with_halo(x, windows), windows), Axis("group", groups)
-    patches = patches.reshape((x.shape[0], groups, ins, *patches.shape[2:])).permute(
-        [1, 0, *range(3, 3 + 2 * count), 2]
-    )
-    place, runs = (_images(x, windows), *(w.outputs for w in windows[-2:])), product(taps[:-2])
+    grouped = patches.reshape((x.shape[0], groups, ins, *patches.shape[2:]))
+    patches = grouped.permute([1, 0, *range(3, 3 + 2 * count), 2])
+    place, runs = (_images(x.shape[0], windows), *(w.outputs for w in windows[-2:])), product(taps[:-2])
     axes, tap_axes = axes_for((*place, outs), "o"), axes_for((runs, 3, 3, ins), "t")
     patch = patches.reshape((groups, *place, *extents(tap_axes)))[positions((group, *axes[:3], *tap_axes))]
     assert isinstance(patch, Load)

@@ -95,16 +95,12 @@ class _Block:
 
     def _is_light(self, work: Work, pixels: Index) -> TypeGuard[Product]:
         """Whether it is a product for these pixels that loses nothing by taking a line of them at a time."""
-        if (
-            not isinstance(work, Product)
-            or work.tiling.mode != PACKED
-            or work.decoding
-            or work.unit() not in _FLOAT_UNITS
-        ):
+        if not isinstance(work, Product) or work.decoding or work.unit() not in _FLOAT_UNITS:
             return False
         batches, rows, *weights = extents(work.axes.parts)
         is_small = typical(product(weights)) * 4 <= self.lowering.target.l2_bytes * _WEIGHTS_SHARE
-        return (batches, rows) == (1, pixels) and _are_static(weights) and is_small and not work.tiling.stages_left
+        is_in_place = work.tiling.mode == PACKED and not work.tiling.stages_left
+        return (batches, rows) == (1, pixels) and _are_static(weights) and is_small and is_in_place
 
     def _producer(self, number: int, depthwise: Depthwise) -> tuple[list[int], Producer | None]:
         """With the tasks that it stands for: the product, and those that fill the margins."""
@@ -181,8 +177,8 @@ def _as_producer(work: Product, inside: View, fill: Expr, depthwise: Depthwise) 
 
 
 def _band(depthwise: Depthwise, threads: int) -> int:
-    """The longest that keeps the threads busy."""
-    images, lines = (max(typical(extent), 1) for extent in extents(depthwise.axes[:2]))
+    """The longest that keeps the threads busy, even if a run-time batch turns out to be one image."""
+    images, lines = (max(extent, 1) if isinstance(extent, int) else 1 for extent in extents(depthwise.axes[:2]))
     lengths = (blocks_in(lines, count) for count in range(1, lines + 1))
     return next((n for n in lengths if divides_well(images * blocks_in(lines, n), threads, _LEAST_USE)), 1)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import poptorch
 from ipu_dynamo.lowering.products import guarded_winograd
 from tests.lowering.kernels.bounds import EPSILON, SUM_EPSILONS
 from tests.lowering.kernels.cases import extent, kinds, seeded, tensor
@@ -107,3 +108,14 @@ def test_integers_are_exact_while_their_terms_add_up_to_less_than_2_to_the_24(co
     for largest in 64, 256, 448:
         x, w = torch.randint(128, 256, (2, 16, 9, 10)), torch.randint(largest // 2, largest, (24, 16, 3, 3))
         assert torch.equal(compiled(x.float(), w.float()).long(), convolve(x, w))
+
+
+def test_an_executor_gives_back_the_weights_that_it_packed():
+    layer, x = torch.nn.Conv2d(48, 40, 3, padding=1, groups=2), torch.randn(1, 48, 9, 10)
+    expected, weight, executor = layer(x), layer.weight.clone(), poptorch.inferenceModel(layer)
+    torch.testing.assert_close(executor(x), expected)
+    executor.detachFromDevice()
+    executor.attachToDevice()
+    torch.testing.assert_close(executor(x), expected)
+    executor.copyWeightsToHost()
+    assert torch.equal(layer.weight, weight)
