@@ -12,6 +12,8 @@ from ipu_dynamo.codegen.loops.nodes import Leaf, Node, descendants, leaves_of, o
 from ipu_dynamo.lowering.counting import flops_in
 from ipu_dynamo.lowering.tasks import KernelWork
 
+_LIGHT_EPILOGUE = 12
+
 
 class Statement(Node):
     """`target = value`, or with a `reduction`, that of `value` over the inner axes."""
@@ -74,6 +76,10 @@ class WithEpilogue(Fused):
     def operands(self) -> frozenset[Leaf]:
         """What the kernel proper reads, at any index."""
         return leaves_of(self.parts[2:])
+
+    def has_light_epilogue(self) -> bool:
+        """Whether its statements are cheap enough to run on several vectors at once."""
+        return self.statement_cost() <= _LIGHT_EPILOGUE
 
 
 def strides_in_vector(indices: Sequence[Index], axis: Axis, width: int = 1) -> list[Index | None]:

@@ -24,8 +24,6 @@ from ipu_dynamo.lowering.kernels.gemm.small_integers import sum_small_integers
 from ipu_dynamo.lowering.kernels.gemm.tiling import DOT, PACKED, Tiling
 from ipu_dynamo.lowering.kernels.statements import WithEpilogue, run_statements
 
-_LIGHT_EPILOGUE = 12
-
 
 class Product(WithEpilogue):
     axes: ProductAxes
@@ -94,7 +92,7 @@ class _BlockEmitter:
     def __init__(self, k: Kernel, work: Product, operands: Operands, target: Cpu) -> None:
         self.k, self.work, self.axes, self.tiling, self.operands = k, work, work.axes, work.tiling, operands
         self.target = target
-        self.has_light_epilogue = work.statement_cost() <= _LIGHT_EPILOGUE
+        self.has_light_epilogue = work.has_light_epilogue()
 
     def compute(self) -> None:
         tiling = self.tiling

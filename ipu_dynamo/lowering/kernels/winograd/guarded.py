@@ -34,14 +34,11 @@ from ipu_dynamo.codegen.loops.indices import (
 )
 from ipu_dynamo.codegen.loops.nodes import substitute
 from ipu_dynamo.codegen.target import Cpu
-from ipu_dynamo.lowering.counting import bytes_touched
 from ipu_dynamo.lowering.kernels.gemm.register_tile import Left, Submatrix, TileShape, multiply
 from ipu_dynamo.lowering.kernels.statements import WithEpilogue, run_statements
 from ipu_dynamo.lowering.kernels.winograd import points
 from ipu_dynamo.lowering.kernels.winograd.panel import Operands, planes, sum_safe_tiles
 from ipu_dynamo.lowering.kernels.winograd.points import GUARDS, OUTPUTS, POINTS, TAPS
-
-_LIGHT_EPILOGUE = 12
 
 
 class GuardedWinograd(WithEpilogue):
@@ -83,9 +80,6 @@ class GuardedWinograd(WithEpilogue):
 
     def cycles(self, target: Cpu) -> Index:
         return self.operations() // (4 * target.lanes())
-
-    def bytes(self) -> Index:
-        return bytes_touched(self, self.buffers())
 
     def emit(self, k: Kernel, tile: Index, target: Cpu) -> Index:
         tile_blocks = ceil_divide(product(self.grid), self.tile_block)
@@ -190,7 +184,7 @@ class _Block:
 
     def finish(self, panel: Index) -> None:
         k, work, width = self.k, self.work, self.shape.columns
-        together = width if work.statement_cost() <= _LIGHT_EPILOGUE else self.lanes
+        together = width if work.has_light_epilogue() else self.lanes
         with k.loop(self.count) as row:
             corner = self._corner(row)
             with k.loops([1 + second for second in self._has_second(corner)]) as (i, j):
